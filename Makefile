@@ -1,0 +1,42 @@
+# `make run` and `make test` each do all of their own set-up.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: run test quick lint redis
+
+run: $(VENV)/.installed redis
+	@exec $(BIN)/duplexfleet up $(ARGS)
+
+test: lint redis
+	$(BIN)/pytest $(ARGS)
+
+quick: lint redis
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+redis: $(VENV)/.installed
+	@$(BIN)/python -m duplexfleet_ops.launch.private_redis >/dev/null || \
+	if command -v brew >/dev/null; then brew install redis; \
+	else $(SUDO) apt-get update && $(SUDO) apt-get install --yes redis-server; fi
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@echo "Installing into $(VENV); the first time takes a few minutes."
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable ".[all]"
+	@touch $@
+
+# vLLM-Omni's server is the protocol's test oracle. It runs without its own dependencies.
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP) --editable ".[all,dev]"
+	$(PIP) --no-deps --upgrade --target $(VENV)/oracles vllm-omni
+	@touch $@

@@ -1,0 +1,1 @@
+"""What gateways, workers and clients share. Programs import `client`, `events` and `errors`."""

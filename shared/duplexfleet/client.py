@@ -1,0 +1,200 @@
+"""A small async client for `/v1/mage-vl/duplex`.
+
+async with connect("ws://127.0.0.1:8090") as session:
+    await session.send_video(clip)
+    await session.send_text("What is written here?")
+    print(await session.reply())
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, Self
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import msgspec
+import pybase64
+import websockets
+from websockets.asyncio.client import ClientConnection
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import (
+    Audio,
+    Content,
+    Custom,
+    Delta,
+    Error,
+    NothingToCancel,
+    Opened,
+    ResponseEnded,
+    ResponseStarted,
+    Text,
+)
+from duplexfleet.limits import MAX_OPEN_S, MIB
+
+__all__ = ["ClientSession", "ServerEvent", "connect"]
+
+DEFAULT_URL = "ws://127.0.0.1:8090"
+
+ServerEvent = ResponseStarted | Delta | ResponseEnded | NothingToCancel | Error
+
+
+class ClientSession:
+    """An open session. Iterate over it for the server's events, until the server closes it.
+
+    Any call raises `FleetError` if the session ends abnormally.
+    """
+
+    def __init__(self, socket: ClientConnection, opened: Opened) -> None:
+        self.opened = opened
+        self._socket = socket
+        self._last_error: Error | None = None
+
+    async def send_text(self, text: str) -> None:
+        await self._append("text", text)
+
+    async def send_audio(self, data: bytes) -> None:
+        await self._append("audio", pybase64.b64encode_as_string(data))
+
+    async def send_video(self, file: bytes, *, segment_id: str | None = None) -> None:
+        payload = {"video_base64": pybase64.b64encode_as_string(file)}
+        await self._append("video", {"data": payload, "segment_id": segment_id})
+
+    async def send_image(self, file: bytes, *, segment_id: str | None = None) -> None:
+        payload = {"image_base64": pybase64.b64encode_as_string(file)}
+        await self._append("image", {"data": payload, "segment_id": segment_id})
+
+    async def cancel(self) -> None:
+        await self._send(type="response.cancel")
+
+    async def acknowledge_playback(self, cursor: int) -> None:
+        await self._send(type="playback.ack", cursor=cursor)
+
+    async def finish(self) -> None:
+        """Send no more. The server completes what is due, and then iteration ends."""
+        await self._send(type="close")
+
+    async def reply(self) -> str:
+        """Return the text of the next response that completes. An `error` is raised."""
+        pieces: list[str] = []
+        async for event in self:
+            match event:
+                case ResponseStarted():
+                    pieces.clear()
+                case Delta(content=Text(text)):
+                    pieces.append(text)
+                case ResponseEnded(status="completed"):
+                    return "".join(pieces)
+                case Error(code, message, field):
+                    raise FleetError(code, message, field)
+        raise FleetError(Code.CONNECTION_LOST, "the session closed without a reply")
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ServerEvent:
+        while True:
+            try:
+                event = _parse(msgspec.json.decode(await self._socket.recv(decode=False)))
+            except websockets.ConnectionClosedOK:
+                raise StopAsyncIteration from None
+            except websockets.ConnectionClosedError as closed:
+                raise self._why(closed) from None
+            if isinstance(event, Error):
+                self._last_error = event
+            if event is not None:
+                return event
+
+    async def _append(self, modality: str, data: object) -> None:
+        await self._send(type="input.append", modality=modality, data=data)
+
+    async def _send(self, **event: object) -> None:
+        try:
+            await self._socket.send(msgspec.json.encode(event), text=True)
+        except websockets.ConnectionClosed as closed:
+            raise self._why(closed) from None
+
+    def _why(self, closed: websockets.ConnectionClosed) -> FleetError:
+        reason = closed.rcvd.reason if closed.rcvd else ""
+        if self._last_error is not None and self._last_error.code == reason:
+            return FleetError(reason, self._last_error.message)
+        code = reason if reason in set(Code) else Code.CONNECTION_LOST
+        return FleetError(code, f"the session has ended ({reason or 'connection lost'})")
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str = DEFAULT_URL,
+    *,
+    model: str | None = None,
+    token: str | None = None,
+    session_id: str | None = None,
+) -> AsyncIterator[ClientSession]:
+    """Open a session on the gateway at `url`. A refusal is raised as a `FleetError`."""
+    async with await _open_socket(url, token, model=model, session_id=session_id) as socket:
+        yield ClientSession(socket, await _greeting(socket))
+
+
+async def _open_socket(url: str, token: str | None, **query: str | None) -> ClientConnection:
+    try:
+        parts = urlsplit(url if "://" in url else f"ws://{url}")
+        given = {name: value for name, value in query.items() if value is not None}
+        address = parts._replace(
+            scheme=parts.scheme.replace("http", "ws"),
+            path=parts.path.rstrip("/") or "/v1/mage-vl/duplex",
+            query=urlencode(dict(parse_qsl(parts.query)) | given),
+        )
+        # A header holds bytes, which the library takes as Latin-1.
+        bearer = f"Bearer {token}".encode().decode("latin-1")
+        return await websockets.connect(
+            address.geturl(),
+            additional_headers={"Authorization": bearer} if token else None,
+            compression=None,
+            max_size=64 * MIB,
+            ping_timeout=None,  # A gateway that is holding back our input reads no pings either.
+        )
+    except (OSError, ValueError, websockets.WebSocketException) as error:
+        if isinstance(error, websockets.InvalidStatus) and error.response.status_code == 403:
+            message = "the gateway refused the connection: check the token and the URL's path"
+            raise FleetError(Code.UNAUTHORIZED, message) from None
+        raise FleetError(Code.CONNECTION_LOST, f"cannot connect to {url}: {error}") from None
+
+
+async def _greeting(socket: ClientConnection) -> Opened:
+    try:
+        async with asyncio.timeout(2 * MAX_OPEN_S):
+            message = msgspec.json.decode(await socket.recv(decode=False))
+    except (websockets.ConnectionClosed, TimeoutError):
+        raise FleetError(Code.CONNECTION_LOST, "the gateway did not open the session") from None
+    if isinstance(refusal := _parse(message), Error):
+        raise FleetError(refusal.code, refusal.message, refusal.field)
+    can = message["capabilities"]
+    inputs, outputs = tuple(can["input_modalities"]), tuple(can["output_modalities"])
+    return Opened(message["session_id"], message["model"], inputs, outputs, can["proactive"])
+
+
+def _parse(message: dict[str, Any]) -> ServerEvent | None:
+    index = message.get("response_index", 0)
+    match message:
+        case {"type": "response.delta", "modality": modality, "data": data}:
+            return Delta(index, _content(modality, data))
+        case {"type": "response.created"}:
+            return ResponseStarted(index)
+        case {"type": "response.done"}:
+            return ResponseEnded(index, message.get("status", "completed"))
+        case {"type": "response.cancelled", "reason": "no_response"}:
+            return NothingToCancel()
+        case {"type": "response.cancelled"}:
+            return ResponseEnded(index, "cancelled", message.get("reason"))
+        case {"type": "error"}:
+            return Error(message.get("code", "error"), message["message"], message.get("field"))
+    return None  # From a newer server.
+
+
+def _content(modality: str, data: object) -> Content:
+    if modality == "text" and isinstance(data, str):
+        return Text(data)
+    if modality == "audio" and isinstance(data, str):
+        with contextlib.suppress(ValueError):
+            return Audio(pybase64.b64decode(data, validate=True))
+    return Custom(modality, data)

@@ -1,0 +1,62 @@
+"""The errors that a caller or an operator is meant to read."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    """Stable error codes. `docs/errors.md` says what a client should do about each."""
+
+    # A refusal: no session was opened.
+    AT_CAPACITY = "at_capacity"
+    DUPLICATE_SESSION = "duplicate_session"
+    INVALID_SESSION_ID = "invalid_session_id"
+    MODEL_NOT_FOUND = "model_not_found"
+    NO_WORKER = "no_worker"
+    UNAUTHORIZED = "unauthorized"
+
+    # One event or response failed, and the session goes on.
+    INVALID_EVENT = "invalid_event"
+    INVALID_JSON = "invalid_json"
+    INVALID_MEDIA = "invalid_media"
+    LIMIT_EXCEEDED = "limit_exceeded"
+    MESSAGE_TOO_LARGE = "message_too_large"
+    RATE_LIMITED = "rate_limited"
+    RESPONSE_FAILED = "response_failed"
+    UNKNOWN_EVENT = "unknown_event"
+    UNSUPPORTED_MODALITY = "unsupported_modality"
+
+    # The session is over, or could not start.
+    CONNECTION_LOST = "connection_lost"
+    IDLE_TIMEOUT = "idle_timeout"
+    MODEL_ERROR = "model_error"
+    REDIS_UNAVAILABLE = "redis_unavailable"
+    SHUTTING_DOWN = "shutting_down"
+    SLOW_CLIENT = "slow_client"
+    WORKER_LOST = "worker_lost"
+
+
+class FleetError(Exception):
+    """A failure whose message is written for the caller, and is sent as it stands."""
+
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.field = field
+
+
+class SetupError(Exception):
+    """A command cannot run. The message is one line that says what to do."""
+
+
+class MissingExtraError(SetupError):
+    def __init__(self, extra: str) -> None:
+        super().__init__(
+            f"the `{extra}` extra is not installed: run pip install '.[{extra}]' in a clone"
+        )
+
+
+def excerpt(text: str, max_chars: int = 64) -> str:
+    """Make a caller's text short and printable enough to stand in an error or a log line."""
+    shown = "".join(char if char.isprintable() else "?" for char in text[:max_chars])
+    return shown + "..." * (len(text) > max_chars)

@@ -1,0 +1,11 @@
+"""Limits on what one caller may ask of the fleet. Each is refused by an error that names it."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_MESSAGE_BYTES = 8 * MIB
+MAX_MESSAGES_PER_S = 1000
+MAX_PROMPT_BYTES = 32 * KIB
+MAX_FRAME_SIDE_PX = 4096
+MAX_CLIP_S = 600
+MAX_OPEN_S = 30

@@ -1,0 +1,1 @@
+"""Decoding callers' pictures and clips, from memory and within limits. Every call here blocks."""

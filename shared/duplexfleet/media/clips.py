@@ -1,0 +1,180 @@
+"""Reading video clips. Only the wanted frames, and those that they depend on, are decoded."""
+
+import bisect
+import contextlib
+import io
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+from PIL import Image
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MAX_CLIP_S, MAX_FRAME_SIDE_PX
+from duplexfleet.media.pictures import check_frame_size
+
+# Playlists and other formats that refer to files or URLs are not listed, so they are never parsed.
+_DEMUXERS = "mov,matroska,mpegts,avi"
+_CONTAINERS = "MP4, MOV, WebM, Matroska, MPEG-TS, AVI"
+_MAX_PACKETS = 240 * MAX_CLIP_S
+_SIZE_MARGIN_PX = 64  # Codecs pad a frame to whole blocks.
+
+
+@dataclass(frozen=True)
+class ClipLimits:
+    side_px: int = MAX_FRAME_SIDE_PX
+    duration_s: float = MAX_CLIP_S
+    packets: float = _MAX_PACKETS
+    decoding_s: float = 30.0
+
+
+SERVER_LIMITS = ClipLimits()
+
+
+def _damaged() -> FleetError:
+    return FleetError(Code.INVALID_MEDIA, "the clip is cut short or damaged")
+
+
+@contextlib.contextmanager
+def open_clip(data: bytes, limits: ClipLimits = SERVER_LIMITS) -> Iterator["Clip"]:
+    """Open a clip in memory. Whatever is wrong with it is raised as a `FleetError`."""
+    options = {
+        "format_whitelist": _DEMUXERS,
+        "protocol_whitelist": "none",
+        "max_pixels": str((limits.side_px + _SIZE_MARGIN_PX) ** 2),
+    }
+    try:
+        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
+    except (av.FFmpegError, OSError, ValueError):
+        if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):  # MP4, Matroska
+            raise _damaged() from None
+        message = f"the clip is not in an allowed container ({_CONTAINERS})"
+        raise FleetError(Code.INVALID_MEDIA, message) from None
+    with container:
+        try:
+            yield Clip(container, len(data), limits)
+        except av.FFmpegError:
+            raise _damaged() from None
+
+
+class Clip:
+    """Times come from the packets, since a browser's recording has no duration in its header."""
+
+    def __init__(self, container: InputContainer, size_bytes: int, limits: ClipLimits) -> None:
+        self._limits = limits
+        self._give_up_at = time.monotonic() + limits.decoding_s
+        self._stream = _video_track(container)
+        self.is_h264_mp4 = "mp4" in container.format.name and self._stream.name == "h264"
+        decoder = self._stream.codec_context
+        check_frame_size(decoder.width, decoder.height, limits.side_px)
+        decoder.options = {"max_pixels": str((limits.side_px + _SIZE_MARGIN_PX) ** 2)}
+        self.was_reshaped = False  # A decoded frame had to be turned or stretched.
+        self._packets = self._demux(container, size_bytes)
+        shown = [packet for packet in self._packets if not packet.is_discard]
+        self._stamps = sorted({_stamp(packet) for packet in shown})
+        if not self._stamps:
+            raise _damaged()
+        self._tick_s = self._stream.time_base or Fraction(1)
+        self.duration_s = self.time_s(len(self._stamps) - 1)  # Until the last frame appears.
+        if self.duration_s > limits.duration_s:
+            message = (
+                f"a clip of {self.duration_s:.0f} s is over the limit of {limits.duration_s} s"
+            )
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
+
+    def __len__(self) -> int:
+        return len(self._stamps)
+
+    def time_s(self, index: int) -> float:
+        return float((self._stamps[index] - self._stamps[0]) * self._tick_s)
+
+    def sample(self, max_frames: int, target_fps: float) -> list[int]:
+        """Indices of evenly spaced frames. The last is always among them: it is the present."""
+        count = min(max_frames, math.ceil(self.duration_s * target_fps) + 1)
+        first, last = self._stamps[0], self._stamps[-1]
+        stamps = (last - (last - first) * step // max(count - 1, 1) for step in range(count))
+        return sorted({bisect.bisect_right(self._stamps, stamp) - 1 for stamp in stamps})
+
+    def frames(self, indices: Iterable[int]) -> Iterator[Image.Image]:
+        """Yield the frames at the ascending `indices`, upright and with square pixels."""
+        keyframes = [(_stamp(p), at) for at, p in enumerate(self._packets) if p.is_keyframe]
+        keyframes.sort()
+        decoded: Iterator[av.VideoFrame] = iter(())
+        frame, reached = None, -math.inf
+        for index in indices:
+            stamp = self._stamps[index]
+            nearest = bisect.bisect_right(keyframes, (stamp, len(self._packets))) - 1
+            key_stamp, start = keyframes[nearest] if nearest >= 0 else (self._stamps[0], 0)
+            if frame is None or key_stamp > reached:
+                decoded, reached = self._decode_from(start), -math.inf
+            while reached < stamp and (following := next(decoded, None)) is not None:
+                frame, reached = following, _stamp(following)
+            if frame is None:
+                raise _damaged()
+            yield self._upright(frame)
+
+    def _demux(self, container: InputContainer, size_bytes: int) -> list["av.Packet[Any]"]:
+        if any(entry.pos + entry.size > size_bytes for entry in self._stream.index_entries):
+            raise _damaged()
+        packets: list[av.Packet[Any]] = []
+        end_s = 0.0
+        for packet in container.demux():
+            if not packet.size or packet.time_base is None:
+                continue
+            end_s = max(end_s, float((_stamp(packet) + (packet.duration or 0)) * packet.time_base))
+            if packet.stream_index != self._stream.index:
+                continue
+            if packet.is_corrupt:
+                raise _damaged()
+            packets.append(packet)
+            if len(packets) > self._limits.packets:
+                message = f"the clip is over the limit of {self._limits.packets} frames"
+                raise FleetError(Code.LIMIT_EXCEEDED, message)
+        # Matroska has no index to check, but what it holds should fill the length it states.
+        stated_s = (container.duration or 0) / av.time_base
+        if "matroska" in container.format.name and end_s < stated_s - max(0.25, stated_s / 20):
+            raise _damaged()
+        return packets
+
+    def _decode_from(self, start: int) -> Iterator[av.VideoFrame]:
+        decoder = self._stream.codec_context
+        decoder.flush_buffers()
+        for at in range(start, len(self._packets)):
+            if time.monotonic() > self._give_up_at:
+                message = f"decoding the clip is over the limit of {self._limits.decoding_s:g} s"
+                raise FleetError(Code.LIMIT_EXCEEDED, message)
+            yield from decoder.decode(self._packets[at])
+        yield from decoder.decode(None)
+
+    def _upright(self, frame: av.VideoFrame) -> Image.Image:
+        check_frame_size(frame.width, frame.height, self._limits.side_px)
+        picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+        aspect = self._stream.sample_aspect_ratio or 1
+        if aspect != 1:  # Shrink one side rather than grow the other, to stay within the limit.
+            width = max(1, round(frame.width * min(aspect, 1)))
+            picture = picture.resize((width, max(1, round(frame.height / max(aspect, 1)))))
+        if quarter_turns := round(frame.rotation / 90) % 4:
+            picture = picture.rotate(90 * quarter_turns, expand=True)
+        self.was_reshaped |= bool(aspect != 1 or quarter_turns)
+        return picture
+
+
+def _video_track(container: InputContainer) -> VideoStream:
+    for stream in container.streams.video:
+        if stream.disposition & Disposition.attached_pic:  # An audio file's cover art.
+            continue
+        if stream.codec_context is None:
+            raise FleetError(Code.INVALID_MEDIA, "the clip's video codec is not supported")
+        return stream
+    raise FleetError(Code.INVALID_MEDIA, "the clip has no video track")
+
+
+def _stamp(item: "av.Packet[Any] | av.VideoFrame") -> int:
+    return item.pts if item.pts is not None else item.dts or 0

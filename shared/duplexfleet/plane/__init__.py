@@ -1,0 +1,1 @@
+"""The data plane: everything that touches Redis. `docs/redis.md` describes the contract."""

@@ -1,0 +1,34 @@
+"""The name of every key and channel, for Python and for the Lua scripts."""
+
+VERSION = 1
+
+LAYOUT = {
+    "workers": "workers",
+    "worker": "worker:{}",
+    "worker_leases": "worker:{}:leases",
+    "worker_offers": "worker:{}:offers",
+    "models": "models",
+    "leases": "leases",
+    "name": "name:{}",
+    "session": "session:{}",
+    "input": "session:{}:in",
+    "output": "session:{}:out",
+    "doorbell": "doorbell:{}",
+}
+
+
+class Keys:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = f"{prefix}:v{VERSION}:"
+
+    def __call__(self, kind: str, owner: str = "") -> str:
+        return self.prefix + LAYOUT[kind].format(owner)
+
+
+def lua_definitions() -> str:
+    """The layout as Lua functions, such as `session_key(id)`. ARGV[1] is always the prefix."""
+    lines = []
+    for kind, template in LAYOUT.items():
+        name = template.replace("{}", "' .. owner .. '")
+        lines.append(f"local function {kind}_key(owner) return ARGV[1] .. '{name}' end\n")
+    return "".join(lines)

@@ -1,0 +1,70 @@
+"""The registry of live workers."""
+
+import os
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from duplexfleet.plane import scripts
+from duplexfleet.plane.channel import Lease
+from duplexfleet.plane.link import Link
+from duplexfleet.plane.pipe import Pipe
+
+
+class Details(msgspec.Struct, frozen=True):
+    """What people want to know of a worker, and admission does not."""
+
+    description: str = ""
+    pid: int = msgspec.field(default_factory=os.getpid)
+    host: str = msgspec.field(default_factory=socket.gethostname)
+
+
+@dataclass(frozen=True)
+class Advert:
+    kind: str
+    model: str
+    slots: int
+    accepting: bool
+    details: Details
+
+
+@dataclass(frozen=True)
+class LiveWorker:
+    id: str
+    advert: Advert
+    sessions: int
+
+
+async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Lease]) -> list[Lease]:
+    """List this worker for one more lease period, and return the sessions offered to it.
+
+    An offer is repeated until it comes back in `taken`, so a lost reply loses none.
+    """
+    offers = await link.control.script(
+        scripts.ADVERTISE,
+        link.process_id,
+        link.lease_ms,
+        advert.kind,
+        advert.model,
+        advert.slots,
+        int(advert.accepting),
+        msgspec.json.encode(advert.details),
+        *(lease.session for lease in taken),
+    )
+    return [Lease(session.decode(), fence) for session, fence in offers]
+
+
+async def withdraw(link: Link[Any, Any]) -> None:
+    await link.control.command("ZREM", link.keys("workers"), link.process_id)
+
+
+async def live_workers(pipe: Pipe) -> list[LiveWorker]:
+    workers = []
+    for worker, kind, model, slots, accepting, raw, sessions in await pipe.script(scripts.WORKERS):
+        details = msgspec.json.decode(raw, type=Details)
+        advert = Advert(kind.decode(), model.decode(), slots, bool(accepting), details)
+        workers.append(LiveWorker(worker.decode(), advert, sessions))
+    return workers

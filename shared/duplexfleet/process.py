@@ -1,0 +1,38 @@
+"""What every long-running process shares: its log, its id, and how it is told to stop."""
+
+import asyncio
+import logging
+import secrets
+import signal
+
+
+def configure_logging(label: str) -> None:
+    line = f"%(asctime)s {label.replace('%', '%%'):<8} %(levelname)-7s %(message)s"
+    logging.basicConfig(format=line, datefmt="%H:%M:%S", level=logging.WARNING)
+    for package in ("duplexfleet", "duplexfleet_gateway", "duplexfleet_workers", "duplexfleet_ops"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def new_process_id(role: str) -> str:
+    """An id that is never reused, so a restarted process inherits nothing from the last one."""
+    return f"{role}-{secrets.token_hex(6)}"
+
+
+class Shutdown:
+    """SIGTERM starts a drain. SIGINT, SIGHUP or a second signal ends it at once."""
+
+    def __init__(self) -> None:
+        self.requested = asyncio.Event()
+        self.urgent = asyncio.Event()
+
+    def listen(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.request, False)
+        loop.add_signal_handler(signal.SIGINT, self.request, True)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+            loop.add_signal_handler(signal.SIGHUP, self.request, True)
+
+    def request(self, urgent: bool) -> None:
+        if urgent or self.requested.is_set():
+            self.urgent.set()
+        self.requested.set()

@@ -1,0 +1,81 @@
+"""Settings: each field is a command-line flag and an environment variable, checked at start."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, ValidationError
+from pydantic.functional_validators import BeforeValidator
+
+from duplexfleet.errors import SetupError
+
+
+def flag_name(field: str) -> str:
+    """`idle_timeout_s` is `--idle-timeout`: every duration on the command line is in seconds."""
+    return "--" + field.removesuffix("_s").replace("_", "-")
+
+
+def variable_name(field: str) -> str:
+    return "DUPLEXFLEET_" + field.removesuffix("_s").upper()
+
+
+def _check_token(value: object) -> object:
+    # A secret mounted from a file ends in a newline; an empty one must not turn auth off.
+    if isinstance(value, str) and not (value := value.strip()):
+        raise ValueError("it is empty; give a token, or leave the setting out")
+    return value
+
+
+Token = Annotated[SecretStr, BeforeValidator(_check_token)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def load(cls, flags: Mapping[str, object]) -> Self:
+        """Take each field from `flags`, else from the environment, else from its default."""
+        values = {}
+        for field in cls.model_fields:
+            value = flags.get(field, os.environ.get(variable_name(field)))
+            if value is not None:
+                values[field] = value
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = str(problem["loc"][0])
+            source = flag_name(field) if field in flags else variable_name(field)
+            # The value is left out: it may be a secret.
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise SetupError(f"{source} is not valid: {reason}") from None
+
+    def as_environment(self) -> dict[str, str]:
+        """These settings for a child process. Arguments would show secrets to any user's `ps`."""
+        return {
+            variable_name(field): str(v.get_secret_value() if isinstance(v, SecretStr) else v)
+            for field, v in self
+            if field in self.model_fields_set and v is not None
+        }
+
+
+class PlaneSettings(Settings):
+    """What every gateway and worker needs in order to join a fleet."""
+
+    redis_url: str = Field(
+        default="redis://127.0.0.1:6379",
+        repr=False,
+        description="redis://, rediss://, unix:// or redis+sentinel://HOST:PORT,.../SERVICE",
+    )
+    redis_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = Field(
+        default="duplexfleet", description="prefix of every key, so that fleets can share one Redis"
+    )
+    lease_ttl_s: float = Field(
+        default=3.0,
+        ge=0.5,
+        le=20,
+        description="seconds of silence after which a process counts as dead",
+    )
+    drain_timeout_s: float = Field(
+        default=30.0, ge=0, description="seconds for which open sessions are served after SIGTERM"
+    )

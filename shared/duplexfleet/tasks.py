@@ -1,0 +1,69 @@
+"""Small asyncio helpers. None of them lets a task outlive its caller."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """Return or raise as the first to end does, once the others have been stopped."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await stop(tasks)
+    return next(task for task in tasks if task in done).result()
+
+
+async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel `tasks` and wait until they have really ended."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await see_through(asyncio.gather(*tasks, return_exceptions=True))
+
+
+async def see_through(work: asyncio.Future[T]) -> T:
+    """Await work that cannot be interrupted, such as a thread's.
+
+    A cancellation is held back until the work has ended, so whoever joins the cancelled task
+    knows that nothing of it is still running.
+    """
+    cancelled: asyncio.CancelledError | None = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        if not work.cancelled():
+            work.exception()  # Nobody is left to hear of a failure.
+        raise cancelled
+    return work.result()
+
+
+@contextlib.asynccontextmanager
+async def running(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run loops for as long as the block does. If one fails, the block fails with its error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            yield
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        if len(errors.exceptions) > 1:
+            raise
+        error = errors.exceptions[0]
+        raise error from error.__cause__
+
+
+async def wait_up_to(event: asyncio.Event, timeout_s: float) -> bool:
+    """Wait for `event`, and return whether it was set in time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    return event.is_set()
