@@ -1,0 +1,62 @@
+"""The routes."""
+
+from collections import defaultdict
+
+from fastapi import FastAPI, Request, WebSocket
+from fastapi.responses import JSONResponse
+
+from duplexfleet.plane.pipe import RedisUnavailableError
+from duplexfleet.plane.registry import LiveWorker, live_workers
+from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
+from duplexfleet_gateway.gateway import Gateway
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    app = FastAPI(title="duplexfleet", openapi_url=None)
+
+    @app.exception_handler(RedisUnavailableError)
+    async def without_redis(_: Request, error: RedisUnavailableError) -> JSONResponse:
+        return JSONResponse({"status": error.code, "message": error.message}, status_code=503)
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> JSONResponse:
+        workers = await live_workers(gateway.link.control)
+        body = {
+            "status": "draining" if gateway.is_draining else "ready",
+            "active_sessions": sum(worker.sessions for worker in workers),
+        }
+        return JSONResponse(body, status_code=503 if gateway.is_draining else 200)
+
+    @app.get("/v1/models")
+    async def models() -> JSONResponse:
+        pools = defaultdict(list)
+        for worker in await live_workers(gateway.link.control):
+            if worker.advert.accepting:
+                pools[worker.advert.model].append(worker)
+        listed = [_describe(pool) for _, pool in sorted(pools.items())]
+        return JSONResponse({"object": "list", "data": listed})
+
+    @app.websocket("/v1/mage-vl/duplex")
+    async def mage_vl_duplex(socket: WebSocket) -> None:
+        await gateway.serve(socket, MageVLDialect())
+
+    return app
+
+
+def _describe(pool: list[LiveWorker]) -> dict[str, object]:
+    advert = pool[0].advert
+    publisher, slash, _ = advert.model.partition("/")
+    return {
+        "id": advert.model,
+        "object": "model",
+        "owned_by": publisher if slash and publisher else "duplexfleet",
+        "kind": advert.kind,
+        "description": advert.details.description,
+        "workers": len(pool),
+        "slots": sum(worker.advert.slots for worker in pool),
+        "active_sessions": sum(worker.sessions for worker in pool),
+    }

@@ -1,0 +1,41 @@
+"""A client's WebSocket, reduced to what the relay and the dialects need."""
+
+import contextlib
+from collections.abc import Mapping
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+Frame = str | bytes
+
+
+class ClientGoneError(Exception):
+    """The client has closed the connection, or lost it."""
+
+
+class Connection:
+    def __init__(self, socket: WebSocket) -> None:
+        self.query: Mapping[str, str] = socket.query_params
+        self._socket = socket
+
+    async def receive(self) -> Frame:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise ClientGoneError
+        text = message.get("text")
+        frame: Frame = message["bytes"] if text is None else text
+        return frame
+
+    async def send(self, frame: Frame) -> None:
+        """Waits while the socket's buffer is full. If cancelled, nothing has been sent."""
+        kind = "text" if isinstance(frame, str) else "bytes"
+        await self._send({"type": "websocket.send", kind: frame})
+
+    async def close(self, code: int, reason: str) -> None:
+        with contextlib.suppress(ClientGoneError):
+            await self._send({"type": "websocket.close", "code": code, "reason": reason})
+
+    async def _send(self, message: dict[str, object]) -> None:
+        try:
+            await self._socket.send(message)
+        except (WebSocketDisconnect, RuntimeError) as error:  # The latter: closed by the server.
+            raise ClientGoneError from error

@@ -1,0 +1,91 @@
+"""The route's handshake, server events and close codes."""
+
+import uuid
+from collections.abc import Iterable
+
+import msgspec
+import pybase64
+
+from duplexfleet import events
+from duplexfleet.errors import Code
+from duplexfleet_gateway.connection import Connection, Frame
+from duplexfleet_gateway.dialects.base import SessionRequest
+from duplexfleet_gateway.dialects.mage_vl.parsing import parse
+
+_REFUSED = 4429, "session unavailable"
+_INTERNAL_ERROR = 1011
+_CLOSE_CODES: dict[str, int] = {
+    Code.IDLE_TIMEOUT: 1000,
+    Code.SLOW_CLIENT: 1008,
+    Code.SHUTTING_DOWN: 1012,
+}
+_encode_json = msgspec.json.Encoder().encode
+
+
+class MageVLDialect:
+    def __init__(self) -> None:
+        self._latest_index = 0
+        self._skipped_windows = 0
+
+    async def negotiate(self, connection: Connection) -> SessionRequest:
+        session_id = connection.query.get("session_id") or f"mage-{uuid.uuid4().hex}"
+        return SessionRequest(connection.query.get("model") or "vision", events.Open(session_id))
+
+    def decode(self, frame: Frame) -> Iterable[events.Input]:
+        return (parse(frame),)
+
+    def encode(self, event: events.Output) -> Iterable[Frame]:
+        message = self._message(event)
+        return () if message is None else (_encode_json(message).decode(),)
+
+    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
+        if error is None:
+            return 1000, ""
+        if not admitted:
+            return _REFUSED
+        return _CLOSE_CODES.get(error.code, _INTERNAL_ERROR), error.code
+
+    def _message(self, event: events.Output) -> dict[str, object] | None:
+        match event:
+            case events.Delta(index, content):
+                return _about(index, "delta", modality=content.modality, data=_data(content))
+            case events.Opened():
+                return {
+                    "type": "session.created",
+                    "session_id": event.session_id,
+                    "model": event.model,
+                    "capabilities": {
+                        "input_modalities": event.input_modalities,
+                        "output_modalities": event.output_modalities,
+                        "proactive": event.proactive,
+                    },
+                }
+            case events.ResponseStarted(index):
+                self._latest_index = index
+                return _about(index, "created")
+            case events.ResponseEnded(index, "cancelled", reason):
+                return _about(index, "cancelled", reason=reason)
+            case events.ResponseEnded(index, status):
+                return _about(index, "done", status=status, skipped_windows=self._skipped_windows)
+            case events.NothingToCancel():
+                return _about(self._latest_index, "cancelled", reason="no_response")
+            case events.Dropped(count=count):
+                # Not an event of its own: existing clients would not expect one.
+                self._skipped_windows += count
+            case events.Error(code, message, field):
+                return {"type": "error", "message": message, "code": code, "field": field}
+        return None
+
+
+def _about(index: int, happening: str, **fields: object) -> dict[str, object]:
+    return {"type": f"response.{happening}", "response_index": index, **fields}
+
+
+def _data(content: events.Content) -> object:
+    match content:
+        case events.Audio(data):
+            return pybase64.b64encode_as_string(data)
+        case events.Text(text):
+            return text
+        case events.Custom(data=data):
+            return data

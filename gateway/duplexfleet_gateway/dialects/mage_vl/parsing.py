@@ -1,0 +1,196 @@
+"""Client messages to typed events.
+
+Callers' JSON is decoded only where it is needed. The rest stays `Raw`, which is skipped without
+being built, so a large message of any shape costs the event loop one quick scan.
+"""
+
+import re
+from typing import Literal, TypeVar
+
+import msgspec
+import pybase64
+from msgspec import Raw, Struct
+
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.events import (
+    Audio,
+    Cancel,
+    Commit,
+    Finish,
+    Input,
+    PlaybackAck,
+    Respond,
+    Text,
+    Visual,
+)
+from duplexfleet.limits import KIB
+from duplexfleet_gateway.connection import Frame
+
+T = TypeVar("T")
+
+_NULL = Raw(b"null")
+_ABSENT = Raw()
+_NO_TEXT = (_NULL, Raw(b"false"), Raw(b"[]"), Raw(b"{}"))
+_MAX_LABEL_CHARS = 256
+_MAX_SIBLING_BYTES = 64 * KIB
+_DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
+_BARE_EVENTS: dict[str, Input] = {
+    "input.commit": Commit(),
+    "response.create": Respond(),
+    "response.cancel": Cancel(),
+    "close": Finish(),
+}
+
+
+class _Message(Struct):
+    type: str
+    modality: Raw = _NULL
+    data: Raw = _NULL
+    cursor: Raw = Raw(b"0")
+
+
+class _Files(Struct):
+    video_base64: Raw = _ABSENT
+    image_base64: Raw = _ABSENT
+
+
+class _Window(_Files):
+    data: Raw = _ABSENT
+    frames: Raw = _ABSENT
+    frame: Raw = _ABSENT
+    codec: Raw = _ABSENT
+    kind: Raw = _NULL
+    segment_id: Raw = _NULL
+    pts_ms: Raw = _NULL
+    duration_ms: Raw = _NULL
+    metadata: Raw = _NULL
+
+
+_decode_message = msgspec.json.Decoder(_Message).decode
+
+
+def parse(frame: Frame) -> Input:
+    if isinstance(frame, bytes):
+        raise FleetError(Code.INVALID_EVENT, "this route takes JSON in text frames, not binary")
+    try:
+        message = _decode_message(frame)
+    except msgspec.ValidationError:
+        raise _invalid("type", "a string, in a JSON object") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
+    if message.type == "input.append":
+        return _appended(_read(message.modality, str, "modality", "a string"), message.data)
+    if message.type == "playback.ack":
+        return PlaybackAck(_integer(message.cursor, "cursor"))
+    if message.type in _BARE_EVENTS:
+        return _BARE_EVENTS[message.type]
+    raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(message.type)}", "type")
+
+
+def _appended(modality: str, data: Raw) -> Input:
+    match modality:
+        case "text":
+            return Text("" if data in _NO_TEXT else _stringified(data, "data"))
+        case "audio":
+            return Audio(_base64(data, "data"))
+        case "video":
+            return _visual("video", data)
+        case "image":
+            return _visual("image", data)
+    message = f"unsupported input modality: {excerpt(modality)}"
+    raise FleetError(Code.UNSUPPORTED_MODALITY, message, "modality")
+
+
+def _visual(modality: Literal["video", "image"], data: Raw) -> Visual:
+    if not _starts_with(data, b"{"):
+        return Visual(modality, payload_json=bytes(data))
+    window = _read(data, _Window, "data", "an object")
+    key = f"{modality}_base64"
+    place = next((at for at in ("data", "frames", "frame", "codec") if getattr(window, at)), None)
+    payload: Raw = getattr(window, place) if place else _NULL
+    media, payload_json = None, None
+    if getattr(window, key):
+        media = _base64(getattr(window, key), f"data.{key}")
+    elif _starts_with(payload, b"{"):
+        field = f"data.{place}"
+        if encoded := getattr(_read(payload, _Files, field, "an object"), key):
+            media = _base64(encoded, f"{field}.{key}")
+            payload_json = _without(payload, key, len(encoded), field)
+    return Visual(
+        modality,
+        media,
+        kind=_label(window.kind, "data.kind"),
+        segment_id=_label(window.segment_id, "data.segment_id"),
+        pts_ms=_optional_integer(window.pts_ms, "data.pts_ms"),
+        duration_ms=_optional_integer(window.duration_ms, "data.duration_ms"),
+        payload_json=payload_json or bytes(payload),
+        metadata_json=bytes(window.metadata),
+    )
+
+
+def _without(payload: Raw, key: str, value_bytes: int, field: str) -> bytes:
+    """The rest of the payload, so that the file travels once, as bytes."""
+    if len(payload) - value_bytes > _MAX_SIBLING_BYTES:
+        message = f"{field} is over the limit of {_MAX_SIBLING_BYTES} bytes beside {key}"
+        raise FleetError(Code.LIMIT_EXCEEDED, message, field)
+    fields = _read(payload, dict[str, Raw], field, "an object")
+    del fields[key]
+    return msgspec.json.encode(fields)
+
+
+def _base64(raw: Raw, field: str) -> bytes:
+    text = _read(raw, str, field, "a base64 string")
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    try:
+        return pybase64.b64decode(text, validate=True)
+    except ValueError:
+        pass
+    # What common tools make: wrapped lines, no padding, the URL-safe alphabet.
+    tidy = text.encode().translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return pybase64.b64decode(tidy + b"=" * (-len(tidy) % 4), validate=True)
+    except ValueError:
+        raise _invalid(field, "valid base64") from None
+
+
+def _stringified(raw: Raw, field: str) -> str:
+    return _read(raw, str, field, "a string") if _starts_with(raw, b'"') else bytes(raw).decode()
+
+
+def _label(raw: Raw, field: str) -> str | None:
+    if raw == _NULL:
+        return None
+    if len(label := _stringified(raw, field)) > _MAX_LABEL_CHARS:
+        raise _invalid(field, f"at most {_MAX_LABEL_CHARS} characters")
+    return label
+
+
+def _optional_integer(raw: Raw, field: str) -> int | None:
+    return None if raw == _NULL else _integer(raw, field)
+
+
+def _integer(raw: Raw, field: str) -> int:
+    """Clients send `12`, `12.5` and `"12"`, all of which the original server takes."""
+    try:
+        number = int(msgspec.json.decode(raw, type=int | float, strict=False))
+    except (msgspec.DecodeError, ValueError, OverflowError):
+        raise _invalid(field, "an integer") from None
+    if abs(number) >= 2**63:
+        raise _invalid(field, "an integer of at most 64 bits")
+    return number
+
+
+def _read(raw: Raw, kind: type[T], field: str, expected: str) -> T:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.DecodeError, RecursionError):
+        raise _invalid(field, expected) from None
+
+
+def _starts_with(raw: Raw, token: bytes) -> bool:
+    return memoryview(raw)[:1] == token
+
+
+def _invalid(field: str, expected: str) -> FleetError:
+    return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)

@@ -1,0 +1,87 @@
+"""A session's life at the gateway: authorise, admit, relay, leave, close."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from starlette.websockets import WebSocket
+
+from duplexfleet.errors import FleetError
+from duplexfleet.events import Error, Input, Output
+from duplexfleet.limits import MIB
+from duplexfleet.plane.admission import admit
+from duplexfleet.plane.channel import Side
+from duplexfleet.plane.link import Link
+from duplexfleet.tasks import wait_up_to
+from duplexfleet_gateway.auth import is_authorized
+from duplexfleet_gateway.connection import ClientGoneError, Connection
+from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.relay import SHUTTING_DOWN, Relay
+from duplexfleet_gateway.settings import GatewaySettings
+
+log = logging.getLogger(__name__)
+
+# Output that a client is slow to read waits in Redis, so the buffer here can be small.
+GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
+
+_LAST_WORDS_S = 1.0
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings = settings
+        self.link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
+        self.is_draining = False
+        self.connections = 0
+        self._no_connections = asyncio.Event()
+        self._no_connections.set()
+        self._stop = asyncio.Event()
+
+    async def serve(self, socket: WebSocket, dialect: Dialect) -> None:
+        if not is_authorized(socket.headers, self.settings):
+            await socket.close(4401, "unauthorized")  # Before accepting, this is an HTTP 403.
+            return
+        await socket.accept()
+        with self._counted(), contextlib.suppress(ClientGoneError):
+            await self._serve(Connection(socket), dialect)
+
+    async def _serve(self, connection: Connection, dialect: Dialect) -> None:
+        relay = Relay(connection, dialect, self.settings)
+        try:
+            if self.is_draining:
+                raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
+            request = await dialect.negotiate(connection)
+            session_id = request.opening.session_id
+            limit = self.settings.max_sessions or 0
+            lease = await admit(self.link, session_id, request.model, limit)
+        except FleetError as refusal:
+            await relay.close(Error.of(refusal), admitted=False)
+            return
+        async with self.link.attach(lease) as channel:
+            channel.post(request.opening)
+            error = await relay.run(channel, self._stop)
+        if error is not None:
+            log.info("session %s ended: %s", session_id, error.code)
+        await relay.close(error, admitted=True)
+
+    async def drain(self) -> None:
+        """Refuse new sessions, and serve the open ones until they end or the deadline passes."""
+        self.is_draining = True
+        await wait_up_to(self._no_connections, self.settings.drain_timeout_s)
+
+    async def end_sessions(self) -> None:
+        self.is_draining = True
+        self._stop.set()
+        await wait_up_to(self._no_connections, _LAST_WORDS_S)
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self.connections += 1
+        self._no_connections.clear()
+        try:
+            yield
+        finally:
+            self.connections -= 1
+            if not self.connections:
+                self._no_connections.set()

@@ -1,0 +1,128 @@
+"""The relay: it carries one session between a client's socket and its channel, on any route."""
+
+import asyncio
+import contextlib
+import logging
+from time import monotonic
+
+from duplexfleet.envelope import EnvelopeError
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import Closed, Error, Finish, Input, Opened, Output, ResponseEnded
+from duplexfleet.plane.channel import Channel, ChannelEndedError, Ending
+from duplexfleet.tasks import first_of, wait_up_to
+from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
+from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.rules import Activity, MessageRate
+from duplexfleet_gateway.settings import GatewaySettings
+
+log = logging.getLogger(__name__)
+
+SHUTTING_DOWN = Error(Code.SHUTTING_DOWN, "the gateway is shutting down; connect again")
+_ENDINGS = {
+    Ending.PEER_LEFT: Error(Code.WORKER_LOST, "the worker that served this session was lost"),
+    Ending.LEASE_LOST: Error(Code.REDIS_UNAVAILABLE, "the session's lease could not be renewed"),
+}
+# Long enough for a client that had stopped reading to come back and learn why it was closed.
+_FAREWELL_S = 60.0
+_MAX_UNSENT_COMPLAINTS = 64
+
+
+class Relay:
+    def __init__(self, connection: Connection, dialect: Dialect, settings: GatewaySettings) -> None:
+        self._connection = connection
+        self._dialect = dialect
+        self._settings = settings
+        self._activity = Activity(
+            settings.idle_timeout_s, settings.slow_client_timeout_s, monotonic()
+        )
+        self._opened = asyncio.Event()
+        self._turn_to_send = asyncio.Lock()
+        self._complaints: asyncio.Queue[Error] = asyncio.Queue(_MAX_UNSENT_COMPLAINTS)
+
+    async def run(self, channel: Channel[Input, Output], stop: asyncio.Event) -> Error | None:
+        """Relay until the session ends, and return why, unless it ended well."""
+        return await first_of(
+            self._relay_input(channel),
+            self._relay_output(channel),
+            self._relay_complaints(),
+            self._watch(stop),
+        )
+
+    async def close(self, error: Error | None, admitted: bool) -> None:
+        """Give the client the events that it is still owed, and close its socket."""
+        with contextlib.suppress(ClientGoneError, TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                while self._opened.is_set() and not self._complaints.empty():
+                    await self._send(self._complaints.get_nowait())
+                if error is not None:
+                    await self._send(error)
+                for index in sorted(self._activity.responses):
+                    await self._send(ResponseEnded(index, "failed", error.code if error else None))
+                await self._connection.close(*self._dialect.close_frame(error, admitted))
+
+    async def _relay_input(self, channel: Channel[Input, Output]) -> None:
+        rate = MessageRate(self._settings.max_message_rate, monotonic())
+        finished = False
+        while True:
+            await channel.room()  # Until then the socket is not read, and the client has to wait.
+            frame = await self._connection.receive()
+            now = monotonic()
+            pause_s, warning = rate.count(now)
+            if not finished:  # After the end we read on only to notice a disconnect.
+                self._activity.received(now)
+                if warning is not None:
+                    await self._complaints.put(warning)
+                try:
+                    self._check_size(frame)
+                    for event in self._dialect.decode(frame):
+                        channel.post(event)
+                        finished = isinstance(event, Finish)
+                except FleetError as error:
+                    await self._complaints.put(Error.of(error))
+            del frame  # It may be megabytes, and the next one may be minutes away.
+            if pause_s:
+                await asyncio.sleep(pause_s)
+
+    async def _relay_output(self, channel: Channel[Input, Output]) -> Error | None:
+        # A worker leaves only once its slot is free. By waiting for that, we let a client that
+        # has seen its socket close count on being admitted again.
+        closed: Closed | None = None
+        while True:
+            try:
+                event = await channel.receive()
+            except ChannelEndedError as ended:
+                return closed.error if closed else _ENDINGS[ended.ending]
+            except EnvelopeError as error:
+                log.warning("session %s: skipped an output: %s", channel.lease.session, error)
+                continue
+            if isinstance(event, Closed):
+                closed = event
+            await self._send(event)
+            if isinstance(event, Opened):
+                self._opened.set()
+
+    async def _relay_complaints(self) -> None:
+        # A task of its own, so that input goes on while the client is not reading.
+        await self._opened.wait()  # The greeting comes first.
+        while True:
+            await self._send(await self._complaints.get())
+
+    async def _watch(self, stop: asyncio.Event) -> Error:
+        while (overdue := self._activity.overdue(monotonic())) is None:
+            if await wait_up_to(stop, self._activity.next_check_s(monotonic())):
+                return SHUTTING_DOWN
+        return overdue
+
+    def _check_size(self, frame: Frame) -> None:
+        limit = self._settings.max_message_bytes
+        size = len(frame) if isinstance(frame, bytes) or frame.isascii() else len(frame.encode())
+        if size > limit:
+            message = f"a message of {size} bytes is over the max_message_bytes limit of {limit}"
+            raise FleetError(Code.MESSAGE_TOO_LARGE, message)
+
+    async def _send(self, event: Output) -> None:
+        async with self._turn_to_send:  # The frames of one event stay together.
+            self._activity.sending(monotonic())
+            for frame in self._dialect.encode(event):
+                await self._connection.send(frame)
+            self._activity.sent(event, monotonic())

@@ -1,0 +1,85 @@
+"""When a connection has gone on too long or too fast. No I/O here: the time is passed in."""
+
+from duplexfleet.errors import Code
+from duplexfleet.events import Error, Opened, Output, ResponseEnded, ResponseStarted
+from duplexfleet.limits import MAX_OPEN_S
+
+# The worker enforces the limit on opening and says why. This covers a worker that says nothing.
+_OPEN_DEADLINE_S = MAX_OPEN_S + 10
+
+
+class Activity:
+    """What has passed over one connection, and whether a deadline has run out."""
+
+    def __init__(self, idle_timeout_s: float, slow_client_timeout_s: float, now: float) -> None:
+        self._is_open = False
+        self.responses: set[int] = set()  # Those whose terminal event the client is still owed.
+        self._idle_timeout_s = idle_timeout_s
+        self._slow_client_timeout_s = slow_client_timeout_s
+        self._traffic_at = now
+        self._is_sending = False
+
+    def received(self, now: float) -> None:
+        self._traffic_at = now
+
+    def sending(self, now: float) -> None:
+        self._is_sending = True
+        self._traffic_at = now
+
+    def sent(self, event: Output, now: float) -> None:
+        self._is_sending = False
+        self._traffic_at = now
+        match event:
+            case Opened():
+                self._is_open = True
+            case ResponseStarted(index):
+                self.responses.add(index)
+            case ResponseEnded(index):
+                self.responses.discard(index)
+
+    def overdue(self, now: float) -> Error | None:
+        deadline = self._deadline()
+        return deadline[1] if deadline and now - self._traffic_at >= deadline[0] else None
+
+    def next_check_s(self, now: float) -> float:
+        """How long nothing can become overdue, whatever happens meanwhile."""
+        shortest_s = min(self._idle_timeout_s, self._slow_client_timeout_s)
+        deadline = self._deadline()
+        return min(shortest_s, self._traffic_at + deadline[0] - now) if deadline else shortest_s
+
+    def _deadline(self) -> tuple[float, Error] | None:
+        if self._is_sending:
+            # Input counts as a sign of life: some clients upload everything before they read.
+            message = f"the client read nothing for {self._slow_client_timeout_s:g} s"
+            return self._slow_client_timeout_s, Error(Code.SLOW_CLIENT, message)
+        if not self._is_open:
+            return _OPEN_DEADLINE_S, Error(Code.WORKER_LOST, "the worker did not open the session")
+        if not self.responses:
+            return self._idle_timeout_s, Error(Code.IDLE_TIMEOUT, "idle timeout")
+        return None
+
+
+class MessageRate:
+    """A token bucket that holds one second of messages. Past it, reading slows; nothing is lost."""
+
+    def __init__(self, per_s: int, now: float) -> None:
+        self._per_s = per_s
+        self._tokens = float(per_s)
+        self._counted_at = now
+        self._warned = False
+
+    def count(self, now: float) -> tuple[float, Error | None]:
+        """Count one message. Return how long to pause and, once per flood, what to report."""
+        refilled = self._tokens + (now - self._counted_at) * self._per_s
+        if refilled >= self._per_s:
+            self._warned = False
+        self._tokens = min(refilled, self._per_s) - 1
+        self._counted_at = now
+        if self._tokens >= 0:
+            return 0.0, None
+        message = (
+            f"over the limit of {self._per_s} messages a second; the rest are read more slowly"
+        )
+        warning = None if self._warned else Error(Code.RATE_LIMITED, message)
+        self._warned = True
+        return -self._tokens / self._per_s, warning

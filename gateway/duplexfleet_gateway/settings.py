@@ -1,0 +1,56 @@
+"""The gateway's settings."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from duplexfleet.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_S, MIB
+from duplexfleet.settings import PlaneSettings, Token
+
+
+def _origins(listed: str) -> frozenset[str]:
+    return frozenset(part.strip().rstrip("/").lower() for part in listed.split(",")) - {""}
+
+
+def _check_origins(listed: str) -> str:
+    if not all(origin in ("*", "null") or "://" in origin for origin in _origins(listed)):
+        raise ValueError("an origin has a scheme, as in https://app.example.com")
+    return listed
+
+
+class GatewaySettings(PlaneSettings):
+    host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
+    port: int = Field(
+        default=8090, ge=0, le=65535, description="port to listen on; 0 picks a free one"
+    )
+    auth_token: Token | None = Field(
+        default=None, description="bearer token that clients must send"
+    )
+    allow_origin: Annotated[str, AfterValidator(_check_origins)] = Field(
+        default="",
+        description="comma-separated browser origins that may connect without a token, or *",
+    )
+    max_sessions: int | None = Field(
+        default=None, ge=1, description="limit for the whole fleet, on top of the workers' slots"
+    )
+    idle_timeout_s: float = Field(
+        default=300.0,
+        gt=0,
+        description="seconds without traffic or a response before a session is closed",
+    )
+    slow_client_timeout_s: float = Field(
+        default=30.0, gt=0, description="seconds for which a client may neither read nor send"
+    )
+    max_message_bytes: int = Field(
+        default=MAX_MESSAGE_BYTES,
+        ge=KIB // 16,
+        le=256 * MIB,
+        description="largest message from a client",
+    )
+    max_message_rate: int = Field(
+        default=MAX_MESSAGES_PER_S, ge=1, description="messages a second from one client"
+    )
+
+    @property
+    def allowed_origins(self) -> frozenset[str]:
+        return _origins(self.allow_origin)
