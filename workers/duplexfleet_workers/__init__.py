@@ -1,0 +1,1 @@
+"""The worker runtime and the models that it serves. Plug-ins import `duplexfleet_workers.api`."""

@@ -1,0 +1,1 @@
+"""A folder per kind of model, and `text`, the decoder that they share."""

@@ -1,0 +1,38 @@
+"""A diagnostic with no weights: it returns each input, so that only the fleet is measured."""
+
+from duplexfleet.errors import SetupError
+from duplexfleet.events import Audio, Input, Text
+from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
+from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.settings import ModelSettings
+
+
+class EchoAdapter(Adapter):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._response: Response | None = None
+
+    async def handle(self, event: Input) -> None:
+        if isinstance(event, Text | Audio):
+            if self._response is None or not self._response.is_open:
+                self._response = self._session.begin_response()
+            await self._response.send(event)
+
+
+class EchoModel(Model):
+    spec = ModelSpec(
+        id="echo",
+        description="No model: returns text and audio as they came.",
+        input_modalities=("audio", "text"),
+        output_modalities=("audio", "text"),
+        proactive=True,
+        default_slots=4096,
+    )
+
+    @classmethod
+    def check(cls, settings: ModelSettings) -> None:
+        if settings.adapter is not None:
+            raise SetupError(f"--adapter {settings.adapter} is no model class; echo has no hooks")
+
+    async def open(self, session: Session) -> Adapter:
+        return EchoAdapter(session)

@@ -1,0 +1,110 @@
+"""Attention over one cache with a row per sequence, plugged into transformers' own layers.
+
+A step's tokens are packed into a single sequence: one token for each row that is decoding, then a
+slice of the prompt of the row that is joining. The weights are read once for all of them, and only
+attention needs to know which token belongs to which row.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "duplexfleet_rows"
+
+_POSITION_BLOCK = 256
+
+
+class RowCache:
+    """Keys and values as [layer, key or value, row, head, position, channel], grown on demand."""
+
+    def __init__(self, layers: int, heads: int, channels: int, like: Tensor) -> None:
+        self.store = like.new_zeros((layers, 2, 0, heads, 0, channels))
+
+    def reserve(self, rows: int, positions: int) -> None:
+        layers, _, old_rows, heads, old_positions, channels = self.store.shape
+        if rows <= old_rows and positions <= old_positions:
+            return
+        rows = max(rows, old_rows)
+        positions = max(-(-positions // _POSITION_BLOCK) * _POSITION_BLOCK, old_positions)
+        grown = self.store.new_zeros((layers, 2, rows, heads, positions, channels))
+        grown[:, :, :old_rows, :, :old_positions] = self.store
+        self.store = grown
+
+    def move(self, source: int, target: int) -> None:
+        self.store[:, :, target] = self.store[:, :, source]
+
+    def erase(self, first_row: int, end_row: int) -> None:
+        # A mask hides an old value from the next sequence, but not an old NaN.
+        self.store[:, :, first_row:end_row] = 0
+
+    def release(self) -> None:
+        self.store = self.store[:, :, :0, :, :0].clone()
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where each token of one step belongs. It is built once and read by every layer."""
+
+    cache: RowCache
+    rows: Tensor
+    positions: Tensor
+    decoding_mask: Tensor  # [decoding row, 1, 1, position]
+    joining_mask: Tensor  # [prompt token, position]
+
+    @classmethod
+    def build(cls, cache: RowCache, decoding_at: list[int], joining_at: range) -> "Packing":
+        device, count = cache.store.device, len(decoding_at)
+        rows = torch.tensor([*range(count), *[count] * len(joining_at)], device=device)
+        positions = torch.tensor([*decoding_at, *joining_at], device=device)
+        reach = torch.arange(max(decoding_at, default=0) + 1, device=device)
+        decoding_mask = (reach <= positions[:count, None])[:, None, None]
+        joining_mask = torch.arange(joining_at.stop, device=device) <= positions[count:, None]
+        return cls(cache, rows, positions, decoding_mask, joining_mask)
+
+
+def _attend(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    packing: Packing,
+    scaling: float,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    keys, values = packing.cache.store[layer.layer_idx]
+    keys[packing.rows, :, packing.positions] = key[0].transpose(0, 1)
+    values[packing.rows, :, packing.positions] = value[0].transpose(0, 1)
+    queries = query[0].transpose(0, 1)  # [token, head, channel]
+    count, kv_heads, channels = len(packing.decoding_mask), keys.shape[1], keys.shape[3]
+    attended = []
+    if count:
+        # Query heads that share a key head pose as several queries, so the cache is not copied.
+        reach = packing.decoding_mask.shape[-1]
+        grouped = scaled_dot_product_attention(
+            queries[:count].reshape(count, kv_heads, -1, channels),
+            keys[:count, :, :reach],
+            values[:count, :, :reach],
+            packing.decoding_mask,
+            scale=scaling,
+        )
+        attended.append(grouped.reshape(count, -1, channels))
+    if len(packing.joining_mask):
+        reach, group = packing.joining_mask.shape[-1], queries.shape[1] // kv_heads
+        prompt = scaled_dot_product_attention(
+            query[:, :, count:],
+            keys[count : count + 1, :, :reach].repeat_interleave(group, dim=1),
+            values[count : count + 1, :, :reach].repeat_interleave(group, dim=1),
+            packing.joining_mask,
+            scale=scaling,
+        )
+        attended.append(prompt[0].transpose(0, 1))
+    return torch.cat(attended)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -1,0 +1,179 @@
+"""The Mage-VL backend, which speaks up when the checkpoint's own gate says so."""
+
+import contextlib
+import hashlib
+import tempfile
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from duplexfleet.errors import SetupError
+from duplexfleet.events import Content, Visual
+from duplexfleet.media.clips import open_clip
+from duplexfleet.media.encoding import encode_mp4
+from duplexfleet.media.pictures import decode_picture
+from duplexfleet_workers.models.text.speaker import Speaker
+from duplexfleet_workers.models.vision.mage_network import MageNetwork, Segment
+from duplexfleet_workers.models.vision.settings import VisionSettings
+from duplexfleet_workers.models.vision.viewer import Backend, Decision, Viewer, media_of
+from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.session import Session
+
+# The prompt that the checkpoint's streaming mode is used with.
+REMARK_PROMPT = "Please describe the video content in detail based on the provided information."
+
+_VIDEO_TOKENS_PER_ANSWER = 16_384  # Older windows join the newest while they fit.
+_GATE_TOLERANCE = 0.02
+
+
+@dataclass(eq=False)
+class Footage:
+    """One file's way through the model. Each stage is made at most once, when first needed."""
+
+    digest: bytes
+    source: bytes | Image.Image  # A plain MP4, or a still picture.
+    segment: Segment | None = None
+    encodings: dict[Callable[[Segment], Tensor], Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MageWindow:
+    footage: Footage
+    segment_id: str | None
+
+
+class MageBackend(Backend):
+    description = "Mage-VL, with its own StreamMind gate."
+
+    def __init__(
+        self, model_id: str, network: MageNetwork, settings: VisionSettings, thread: ModelThread
+    ) -> None:
+        self.model_id = model_id
+        self.default_slots = 8
+        self.network = network
+        self.settings = settings
+        self.speaker = Speaker(network.decoder, network.vocabulary, thread, settings.max_new_tokens)
+        # One clip is thousands of patches, which fills a GPU by itself.
+        self._calls = thread.mapper(_call_each, max_batch=1)
+
+    async def warm_up(self) -> None:
+        """Also proves that our short cut through the gate agrees with the checkpoint's own way."""
+        segments = await self.on_thread(self._test_segments)
+        features = [await self.on_thread(self.network.gate_features, s) for s in segments]
+        ours = await self.on_thread(self.network.gate_score, features)
+        theirs = await self.on_thread(self.network.public_gate_score, segments)
+        if not abs(ours - theirs) <= _GATE_TOLERANCE:
+            raise SetupError(
+                f"the gate of {self.model_id} scores {theirs:.3f} where the cached one scores "
+                f"{ours:.3f}: its code has changed, so use an earlier revision from a folder"
+            )
+        embeddings = await self.on_thread(self.network.embed, segments[0])
+        async for _ in self.speaker.speak(self.network.prompt([embeddings], "?"), 2):
+            pass
+
+    def _test_segments(self) -> list[Segment]:
+        ramp = Image.linear_gradient("L").convert("RGB")
+        clips = ([ramp.rotate(step * degrees) for step in range(32)] for degrees in (3, -7))
+        return [self.read(encode_mp4(frames, fps=8)) for frames in clips]
+
+    async def open(self, session: Session) -> Viewer[MageWindow]:
+        return MageViewer(session, self)
+
+    async def on_thread(self, function: Callable[..., Any], *args: object) -> Any:
+        return await self._calls.call(lambda: function(*args))
+
+    def read(self, source: bytes | Image.Image) -> Segment:
+        if isinstance(source, Image.Image):
+            return self.network.read_picture(source)
+        # The checkpoint's processor reads only files. The name is ours, and the content is checked.
+        with tempfile.NamedTemporaryFile(prefix="duplexfleet-", suffix=".mp4") as file:
+            file.write(source)
+            file.flush()
+            if self.settings.video_backend == "codec":
+                return self.network.read_codec(file.name)
+            settings = self.settings
+            return self.network.read_frames(file.name, settings.num_frames, settings.target_fps)
+
+
+def _call_each(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [call() for call in calls]
+
+
+def _checked_source(visual: Visual) -> bytes | Image.Image:
+    """An upright H.264 MP4 passes untouched, as the codec backend reads its motion vectors."""
+    media = media_of(visual)
+    if visual.modality == "image":
+        return decode_picture(media)
+    with open_clip(media) as clip:
+        next(clip.frames([len(clip) - 1]))
+        if clip.is_h264_mp4 and not clip.was_reshaped:
+            return media
+        fps = (len(clip) - 1) / clip.duration_s if clip.duration_s else 1.0
+        return encode_mp4(clip.frames(range(len(clip))), fps)
+
+
+class MageViewer(Viewer[MageWindow]):
+    def __init__(self, session: Session, backend: MageBackend) -> None:
+        self.window_size = backend.settings.window_size
+        self._session = session
+        self._backend = backend
+        self._network = backend.network
+        self._latest: Footage | None = None
+        self._scored: tuple[list[Footage], float] = [], 0.0
+
+    async def prepare(self, visual: Visual) -> MageWindow:
+        self._latest = await self._session.run_blocking(self._footage_of, visual)
+        return MageWindow(self._latest, visual.segment_id)
+
+    def _footage_of(self, visual: Visual) -> Footage:
+        digest = hashlib.sha256(media_of(visual)).digest()
+        if self._latest is not None and self._latest.digest == digest:
+            return self._latest
+        return Footage(digest, _checked_source(visual))
+
+    async def gate(self, windows: Sequence[MageWindow]) -> Decision:
+        footages = [window.footage for window in windows]
+        if footages != self._scored[0]:
+            features = [await self._encoded(f, self._network.gate_features) for f in footages]
+            score = await self._backend.on_thread(self._network.gate_score, features)
+            self._scored = footages, score
+        score = self._scored[1]
+        opens = score >= self._backend.settings.gate_threshold
+        return Decision(opens, "", windows[-1].segment_id, score, "streammind_gate")
+
+    async def generate(
+        self, windows: Sequence[MageWindow], question: str | None, decision: Decision | None
+    ) -> AsyncGenerator[Content, None]:
+        relevant = windows if question else windows[-1:]
+        shown: list[Tensor] = []
+        room = min(_VIDEO_TOKENS_PER_ANSWER, self._backend.speaker.max_prompt_tokens // 2)
+        for footage in dict.fromkeys(window.footage for window in reversed(relevant)):
+            room -= len((await self._segment(footage)).token_ids)
+            if shown and room < 0:
+                break
+            shown.insert(0, await self._encoded(footage, self._network.embed))
+        prompt = await self._session.run_blocking(
+            self._network.prompt, shown, question or REMARK_PROMPT
+        )
+        async with contextlib.aclosing(self._backend.speaker.speak(prompt)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _segment(self, footage: Footage) -> Segment:
+        if footage.segment is None:
+            footage.segment = await self._session.run_blocking(self._backend.read, footage.source)
+        return footage.segment
+
+    async def _encoded(self, footage: Footage, encode: Callable[[Segment], Tensor]) -> Tensor:
+        segment = await self._segment(footage)
+
+        def keep() -> None:  # On the model's thread, so the result outlives a cancelled caller.
+            if encode not in footage.encodings:
+                footage.encodings[encode] = encode(segment)
+
+        if encode not in footage.encodings:
+            await self._backend.on_thread(keep)
+        return footage.encodings[encode]

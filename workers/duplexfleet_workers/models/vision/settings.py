@@ -1,0 +1,31 @@
+"""The vision kind's flags. Those that vLLM-Omni's server has keep their names and defaults."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from duplexfleet_workers.runtime.settings import ModelSettings
+
+
+class VisionSettings(ModelSettings):
+    window_size: int = Field(
+        default=4, ge=1, le=64, description="windows that the gate and questions see"
+    )
+    gate_threshold: float = Field(
+        default=0.5, ge=0, description="gate score, 0 to 1, that starts a remark"
+    )
+    num_frames: int = Field(default=8, ge=1, le=64, description="most frames taken from one clip")
+    target_fps: float = Field(
+        default=1.0, gt=0, le=240, description="frames taken per second of a clip"
+    )
+    max_new_tokens: int = Field(default=128, ge=1, le=4096, description="longest answer")
+    video_backend: Literal["frames", "codec"] = Field(
+        default="frames", description="how Mage-VL reads a clip"
+    )
+    attn_impl: Literal["sdpa", "flash_attention_2", "eager"] = Field(
+        default="sdpa", description="attention in the vision encoder"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto",
+        description="precision of the weights; auto is bfloat16 on CUDA, else float32",
+    )

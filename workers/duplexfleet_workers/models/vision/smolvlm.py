@@ -1,0 +1,171 @@
+"""The SmolVLM2 backend, which speaks up when the scene changes."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from PIL import Image
+
+from duplexfleet.events import Content, Visual
+from duplexfleet.media.clips import open_clip
+from duplexfleet.media.pictures import decode_picture
+from duplexfleet_workers.models.text.speaker import Speaker
+from duplexfleet_workers.models.vision.scenes import Frame, novelty
+from duplexfleet_workers.models.vision.settings import VisionSettings
+from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork, gist
+from duplexfleet_workers.models.vision.viewer import Backend, Decision, Viewer, media_of
+from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.session import Session
+
+REMARK_PROMPT = "Describe what you see in one short sentence."
+
+
+@dataclass(eq=False)
+class SceneWindow:
+    frames: list[Frame]
+    segment_id: str | None
+    is_examined: bool = False  # By the gate, or in an answer.
+    news: Sequence[Frame] = ()  # What to remark on, if the gate opened at this window.
+
+
+class SmolVLMBackend(Backend):
+    description = "SmolVLM2, with a gate that opens when the scene changes."
+
+    def __init__(
+        self, model_id: str, network: SmolVLMNetwork, settings: VisionSettings, thread: ModelThread
+    ) -> None:
+        self.model_id = model_id
+        self.network = network
+        self.settings = settings
+        self.speaker = Speaker(network.decoder, network.vocabulary, thread, settings.max_new_tokens)
+        on_cpu = network.device.type == "cpu"
+        self.default_slots = 8 if on_cpu else 32
+        # A CPU encodes no faster in a batch, and everyone's text would wait for the longer step.
+        self._frames_per_job, jobs_per_step = (1, 1) if on_cpu else (8, 8)
+        self._encoder = thread.mapper(self._encode_jobs, jobs_per_step)
+
+    async def warm_up(self) -> None:
+        frame = Frame(Image.new("RGB", (8, 8)), self.network.side_px)
+        await self.encode([frame])
+        async for _ in self.speaker.speak(self.network.prompt([frame.embedding], "?"), 2):
+            pass
+
+    async def open(self, session: Session) -> Viewer[SceneWindow]:
+        return SceneViewer(session, self)
+
+    async def encode(self, frames: Iterable[Frame]) -> None:
+        """One job at a time, so that a session with many frames takes turns with the others."""
+        frames = list(frames)
+        while missing := [frame for frame in frames if frame.embedding is None]:
+            await self._encoder.call(missing[: self._frames_per_job])
+
+    def _encode_jobs(self, jobs: Sequence[list[Frame]]) -> list[None]:
+        # Results go on the frames, so they are kept even if whoever asked has been cancelled.
+        frames = list(dict.fromkeys(f for job in jobs for f in job if f.embedding is None))
+        if frames:
+            embeddings = self.network.encode([frame.pixels for frame in frames])
+            for frame, embedding in zip(frames, embeddings, strict=True):
+                frame.gist = gist(embedding)
+                frame.embedding = embedding
+        return [None] * len(jobs)
+
+
+class _Memory(msgspec.Struct):
+    known_scene_rgb: bytes
+    side_px: int
+    unexamined_windows: int
+
+
+class SceneViewer(Viewer[SceneWindow]):
+    """Compares the video with the scene that was last spoken about, or else the first one."""
+
+    waits_its_turn = True
+
+    def __init__(self, session: Session, backend: SmolVLMBackend) -> None:
+        self.window_size = backend.settings.window_size
+        self._session = session
+        self._backend = backend
+        self._known_scene: Frame | None = None
+        self._recent: list[SceneWindow] = []
+
+    async def prepare(self, visual: Visual) -> SceneWindow:
+        known = [frame for window in self._recent for frame in window.frames]
+        known += [self._known_scene] if self._known_scene else []
+        frames = await self._session.run_blocking(self._decode, visual, list(dict.fromkeys(known)))
+        window = SceneWindow(frames, visual.segment_id)
+        self._recent = [*self._recent, window][-self.window_size :]
+        self._known_scene = self._known_scene or frames[0]
+        return window
+
+    def _decode(self, visual: Visual, known: list[Frame]) -> list[Frame]:
+        """A frame that looks like a known one is that one, and so shares its embedding."""
+        settings, side_px = self._backend.settings, self._backend.network.side_px
+        if visual.modality == "image":
+            decoded = [Frame(decode_picture(media_of(visual)), side_px)]
+        else:
+            with open_clip(media_of(visual)) as clip:
+                pictures = clip.frames(clip.sample(settings.num_frames, settings.target_fps))
+                decoded = [Frame(picture, side_px) for picture in pictures]
+        frames: list[Frame] = []
+        for frame in decoded:
+            frames.append(next((old for old in known + frames if frame.looks_like(old)), frame))
+        return frames
+
+    async def gate(self, windows: Sequence[SceneWindow]) -> Decision:
+        known, newest = self._known_scene, windows[-1]
+        frames = [frame for window in windows if not window.is_examined for frame in window.frames]
+        if known is None or not frames:
+            return Decision(False)
+        # One frame stands for all, so a window costs one encoding however much moves in it.
+        unlike = max(reversed(frames), key=known.changed_cells)
+        score = 0.0
+        if not unlike.looks_like(known):
+            await self._backend.encode([known, unlike])
+            score = novelty(known, unlike)
+        # An answer that began meanwhile has covered these windows.
+        opens = score >= self._backend.settings.gate_threshold and not newest.is_examined
+        for window in windows:
+            window.is_examined = True
+        if opens:
+            # The present too, unless the change has come and gone.
+            present = newest.frames[-1]
+            newest.news = [unlike] if present in (unlike, known) else [present, unlike]
+            self._known_scene = present
+        return Decision(opens, event_id=newest.segment_id, score=score, reason="scene_change")
+
+    async def generate(
+        self, windows: Sequence[SceneWindow], question: str | None, decision: Decision | None
+    ) -> AsyncGenerator[Content, None]:
+        frames = windows[-1].news
+        if question is not None:
+            # Newest first: the model leans on its first picture, and "here" means the present.
+            recent = (frame for window in reversed(windows) for frame in reversed(window.frames))
+            frames = list(dict.fromkeys(recent))[: self._backend.settings.num_frames]
+            self._known_scene = frames[0]
+            for window in windows:
+                window.is_examined = True
+        await self._backend.encode(frames)
+        prompt = await self._session.run_blocking(
+            self._backend.network.prompt, [f.embedding for f in frames], question or REMARK_PROMPT
+        )
+        async with contextlib.aclosing(self._backend.speaker.speak(prompt)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def checkpoint(self) -> bytes:
+        if self._known_scene is None:
+            return b""
+        unexamined = sum(not window.is_examined for window in self._recent)
+        scene = self._known_scene.pixels
+        return msgspec.msgpack.encode(_Memory(scene.tobytes(), len(scene), unexamined))
+
+    async def restore(self, state: bytes, windows: Sequence[SceneWindow]) -> None:
+        if not state:
+            return
+        memory = msgspec.msgpack.decode(state, type=_Memory)
+        picture = Image.frombytes("RGB", (memory.side_px, memory.side_px), memory.known_scene_rgb)
+        side_px = self._backend.network.side_px
+        self._known_scene = await self._session.run_blocking(Frame, picture, side_px)
+        for window in windows[: max(len(windows) - memory.unexamined_windows, 0)]:
+            window.is_examined = True

@@ -1,0 +1,56 @@
+"""SmolVLM2's tensors: frames to embeddings, and embeddings and a question to a prompt."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+from duplexfleet_workers.models.text.checkpoints import decoder_for
+from duplexfleet_workers.models.text.decoder import PromptPart
+from duplexfleet_workers.models.text.tokens import Vocabulary
+
+Pixels = NDArray[np.uint8]  # [side, side, RGB]
+
+
+class SmolVLMNetwork:
+    """Stands in for transformers' processor, which needs torchvision and tiles each frame."""
+
+    def __init__(
+        self, folder: str, device: torch.device, dtype: torch.dtype, attention: str = "sdpa"
+    ) -> None:
+        model = AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=dtype, attn_implementation=attention
+        )
+        self._model = model.to(device).eval()
+        self.device = device
+        self.side_px: int = model.config.vision_config.image_size
+        self.vocabulary = Vocabulary(AutoTokenizer.from_pretrained(folder))
+        self.decoder = decoder_for(model, model.model.text_model)
+        self._opening = self.vocabulary.markup("<|im_start|>User:")
+        self._before_frame = self.vocabulary.markup("<fake_token_around_image><global-img>")
+        self._after_frame = self.vocabulary.markup("<fake_token_around_image>")
+        self._closing = self.vocabulary.markup("<end_of_utterance>\nAssistant:")
+
+    @torch.inference_mode()
+    def encode(self, frames: Sequence[Pixels]) -> list[Tensor]:
+        """One [token, width] embedding per frame."""
+        batch = torch.from_numpy(np.stack(frames)).to(self.device).permute(0, 3, 1, 2)
+        scaled = (batch.float() / 127.5 - 1).to(self._model.dtype)
+        patches = self._model.model.vision_model(scaled).last_hidden_state
+        # Copies, or one cached frame would keep the whole batch's memory alive.
+        return [embedding.clone() for embedding in self._model.model.connector(patches)]
+
+    def prompt(self, embeddings: Sequence[Tensor], question: str) -> list[PromptPart]:
+        parts: list[PromptPart] = [self._opening]
+        for embedding in embeddings:
+            parts += [self._before_frame, embedding, self._after_frame]
+        return [*parts, self.vocabulary.plain(question), self._closing]
+
+
+def gist(embedding: Tensor) -> NDArray[np.float32]:
+    """A frame's content as one unit vector, whatever its layout."""
+    mean = torch.nn.functional.normalize(embedding.float().mean(0), dim=0)
+    return mean.cpu().numpy()

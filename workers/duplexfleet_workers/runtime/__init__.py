@@ -1,0 +1,1 @@
+"""Runs any model's sessions. It owns queues, leases and ordering; models own tensors."""

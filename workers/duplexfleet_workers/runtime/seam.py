@@ -1,0 +1,73 @@
+"""The seam between the runtime and a model. `docs/models.md` shows how to write one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from duplexfleet.events import Input
+from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.session import Session
+from duplexfleet_workers.runtime.settings import ModelSettings
+
+# Named parts, so that a store need only write the parts that have changed.
+Checkpoint = Mapping[str, bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    id: str
+    input_modalities: tuple[str, ...]
+    output_modalities: tuple[str, ...]
+    description: str = ""
+    proactive: bool = False  # It may respond without being asked.
+    default_slots: int = 8
+    step_timeout_s: float = 60.0
+
+
+class Adapter(ABC):
+    """One session's state. Every method runs on the event loop, and must not block it."""
+
+    output_modalities: tuple[str, ...] | None = None  # Where this session's differ from the spec's.
+
+    @abstractmethod
+    async def handle(self, event: Input) -> None:
+        """Take the next input, in order. While this runs, later input waits.
+
+        An exception becomes an `error` event, and the session goes on. When a `Cancel` comes
+        here, the responses have been cancelled already: drop whatever would start another.
+        """
+
+    async def finish(self) -> None:
+        """No more input will come: start or await what is still due."""
+
+    def checkpoint(self) -> Checkpoint:
+        """The logical state after the inputs handled so far. It holds no caches."""
+        return {}
+
+    async def restore(self, checkpoint: Checkpoint) -> None:
+        """Take up the state of another adapter. Called before any input."""
+
+    async def close(self) -> None:
+        """Release what the session held. Its tasks and responses have stopped by now."""
+
+
+class Model(ABC):
+    """Loaded once per worker. It opens one adapter per session."""
+
+    settings_type: ClassVar[type[ModelSettings]] = ModelSettings
+    spec: ModelSpec
+
+    def __init__(self, settings: ModelSettings, thread: ModelThread) -> None:
+        """Load the weights. This runs on the model's thread, so it may block."""
+
+    @classmethod
+    def check(cls, settings: ModelSettings) -> None:
+        """Raise `SetupError` for whatever can be seen to be wrong without loading anything."""
+
+    async def warm_up(self) -> None:
+        """Do the slow first calls. The worker is not advertised until this returns."""
+
+    @abstractmethod
+    async def open(self, session: Session) -> Adapter:
+        """Raise `FleetError` to turn the session away with a message of your own."""

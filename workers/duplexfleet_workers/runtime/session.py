@@ -1,0 +1,163 @@
+"""What an adapter holds of its session: responses, tasks and threads, under the session rules."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import Executor
+from typing import Any, Protocol, TypeVar
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import (
+    Content,
+    Delta,
+    Dropped,
+    Error,
+    Output,
+    ResponseEnded,
+    ResponseStarted,
+    ResponseStatus,
+)
+from duplexfleet.tasks import see_through, stop
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Outlet(Protocol):
+    """Where output goes: in a worker, the session's channel."""
+
+    def post(self, event: Output) -> None: ...
+
+    async def room(self) -> None: ...
+
+
+def explain(error: Exception, session_id: str, code: Code, failure: str) -> Error:
+    """The event for an exception. Only a `FleetError` is quoted: another may hold a secret."""
+    if isinstance(error, FleetError):
+        return Error.of(error)
+    log.error("session %s: %s", session_id, failure, exc_info=error)
+    return Error(code, f"{failure}: {type(error).__name__} (the worker's log has the details)")
+
+
+class Response:
+    """One response. It ends exactly once, and whatever is sent after that is discarded."""
+
+    def __init__(self, index: int, outlet: Outlet, in_progress: set["Response"]) -> None:
+        self.index = index
+        self.producer: asyncio.Task[None] | None = None
+        self._outlet = outlet
+        self._in_progress = in_progress
+        self._ended = asyncio.Event()
+        in_progress.add(self)
+        outlet.post(ResponseStarted(index))
+
+    @property
+    def is_open(self) -> bool:
+        return not self._ended.is_set()
+
+    async def send(self, content: Content) -> None:
+        """Waits while the client is too far behind, which pauses whatever produces the content."""
+        await self._outlet.room()
+        if self.is_open:
+            self._outlet.post(Delta(self.index, content))
+
+    def end(self, status: ResponseStatus = "completed", reason: str | None = None) -> None:
+        if not self.is_open:
+            return
+        self._ended.set()
+        self._in_progress.remove(self)
+        self._outlet.post(ResponseEnded(self.index, status, reason))
+        if self.producer is not None and self.producer is not asyncio.current_task():
+            self.producer.cancel()
+
+    async def ended(self) -> None:
+        await self._ended.wait()
+
+
+class Session:
+    """All work started here is stopped and awaited before the session's slot is used again."""
+
+    def __init__(self, session_id: str, outlet: Outlet, threads: Executor) -> None:
+        self.id = session_id
+        self._outlet = outlet
+        self._threads = threads
+        self._latest_index = 0
+        self._responses: set[Response] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[Error] = asyncio.get_running_loop().create_future()
+
+    # For the adapter.
+
+    def begin_response(self) -> Response:
+        """Open a response to `send` to. It stays open until it is ended or cancelled."""
+        self._latest_index += 1
+        return Response(self._latest_index, self._outlet, self._responses)
+
+    def respond(self, contents: AsyncGenerator[Content, None]) -> Response:
+        """Stream `contents` as a response, in the background. A cancel stops the generator."""
+        response = self.begin_response()
+        response.producer = self.spawn(self._stream(response, contents))
+        return response
+
+    def cancel_responses(self, reason: str) -> bool:
+        """Cancel every response in progress, and return whether there was one."""
+        cancelled = sorted(self._responses, key=lambda response: response.index)
+        for response in cancelled:
+            response.end("cancelled", reason)
+        return bool(cancelled)
+
+    def report_dropped(self, modality: str, count: int) -> None:
+        self._outlet.post(Dropped(modality, count))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` in the background. If it raises, this session ends, and no other."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    async def run_blocking(self, function: Callable[..., T], *args: object) -> T:
+        """Call `function` on a helper thread. It is for work beside the model's, like decoding."""
+        loop = asyncio.get_running_loop()
+        return await see_through(loop.run_in_executor(self._threads, function, *args))
+
+    # For the runtime.
+
+    async def failure(self) -> Error:
+        return await asyncio.shield(self._failure)
+
+    async def complete_responses(self) -> None:
+        """Let streamed responses run to their end, and end the open-ended ones."""
+        while self._responses:
+            response = min(self._responses, key=lambda response: response.index)
+            if response.producer is None:
+                response.end()
+            await response.ended()
+
+    async def stop_work(self) -> None:
+        while self._tasks:  # A task may start another on its way out.
+            await stop(self._tasks)
+
+    async def _stream(self, response: Response, contents: AsyncGenerator[Content, None]) -> None:
+        try:
+            async with contextlib.aclosing(contents):
+                async for content in contents:
+                    await response.send(content)
+                    await asyncio.sleep(0)  # A generator that never waits must not hold the loop.
+        except Exception as error:
+            event = explain(error, self.id, Code.RESPONSE_FAILED, "response failed")
+            if response.is_open:
+                self._outlet.post(event)
+            response.end("failed", event.code)
+        else:
+            response.end()
+        finally:
+            response.end("failed")  # Reached with the response open only if its task was stopped.
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception) and not self._failure.done():
+            self._failure.set_result(explain(error, self.id, Code.MODEL_ERROR, "the model failed"))

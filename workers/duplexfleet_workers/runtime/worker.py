@@ -1,0 +1,137 @@
+"""The worker: it advertises a warm model, claims the sessions placed on it, and drains."""
+
+import asyncio
+import contextlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from duplexfleet.events import Input, Output
+from duplexfleet.limits import MIB
+from duplexfleet.plane import registry
+from duplexfleet.plane.channel import Channel, Ending, Lease, Side
+from duplexfleet.plane.link import Link
+from duplexfleet.plane.pipe import RedisUnavailableError
+from duplexfleet.process import Shutdown
+from duplexfleet.tasks import first_of, running, wait_up_to
+from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.driver import Driver
+from duplexfleet_workers.runtime.seam import Model
+from duplexfleet_workers.runtime.settings import ModelSettings, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_THREADS_PER_SLOT = 3  # Started on demand. With a share each, no session waits for another's.
+
+
+def worker_side(settings: WorkerSettings) -> Side:
+    # Above the gateway's window, so that all queued input is in sight and a cancel can overtake it.
+    return Side("worker", "input", Input, settings.max_unread_bytes, buffer_bytes=64 * MIB)
+
+
+class Worker:
+    def __init__(
+        self,
+        kind: str,
+        model: Model,
+        thread: ModelThread,
+        link: Link[Output, Input],
+        settings: WorkerSettings,
+    ) -> None:
+        self._kind = kind
+        self._model = model
+        self._thread = thread
+        self._link = link
+        self._settings = settings
+        self._slots = settings.slots or model.spec.default_slots
+        self._step_timeout_s = settings.step_timeout_s or model.spec.step_timeout_s
+        self._details = registry.Details(model.spec.description)
+        self._threads = ThreadPoolExecutor(self._slots * _THREADS_PER_SLOT, "helper")
+        self._free_slots = asyncio.Semaphore(self._slots)
+        self._channels: set[Channel[Output, Input]] = set()
+        self._sessions: set[asyncio.Task[None]] = set()
+        self._is_draining = False
+        self._drained = asyncio.Event()
+        self._stop = asyncio.Event()
+        link.may_renew = self._is_making_progress
+
+    async def serve(self, shutdown: Shutdown) -> None:
+        """Returns when the worker has left the fleet. A stuck session's task may outlive it."""
+        log.info("serving %s with %d slots", self._model.spec.id, self._slots)
+        async with running(self._advertise()):
+            await shutdown.requested.wait()
+            self._is_draining = True
+            self._link.offered.set()
+            if self._sessions and not shutdown.urgent.is_set():
+                log.info("draining %d sessions", len(self._sessions))
+            await first_of(
+                wait_up_to(self._drained, self._settings.drain_timeout_s), shutdown.urgent.wait()
+            )
+            self._stop.set()
+            await wait_up_to(self._drained, self._link.lease_ms / 1000)
+        with contextlib.suppress(RedisUnavailableError):
+            await registry.withdraw(self._link)
+        self._threads.shutdown(wait=False)
+
+    def _is_making_progress(self) -> bool:
+        return self._thread.busy_for_s() < self._step_timeout_s
+
+    async def _advertise(self) -> None:
+        taken: list[Lease] = []
+        was_stuck = False
+        while True:
+            self._link.offered.clear()
+            is_stuck = not self._is_making_progress()
+            if is_stuck and not was_stuck:
+                log.error("a step has run for %g s: giving up all sessions", self._step_timeout_s)
+            was_stuck = is_stuck
+            if not is_stuck:
+                with contextlib.suppress(RedisUnavailableError):
+                    taken = await self._claim(taken)
+            await wait_up_to(self._link.offered, self._link.beat_s)
+
+    async def _claim(self, taken: list[Lease]) -> list[Lease]:
+        # Redis takes a slot whose lease has lapsed for free, but it is not until its work stops.
+        lingering = sum(channel.ending is Ending.LEASE_LOST for channel in self._channels)
+        slots = max(self._slots - lingering, 0)
+        accepting = not self._is_draining
+        advert = registry.Advert(self._kind, self._model.spec.id, slots, accepting, self._details)
+        offers = await registry.advertise(self._link, advert, taken)
+        for lease in offers:
+            task = asyncio.create_task(self._serve_session(lease))
+            self._sessions.add(task)
+            task.add_done_callback(self._reap)
+        if not accepting and not self._sessions:
+            self._drained.set()
+        return offers
+
+    async def _serve_session(self, lease: Lease) -> None:
+        async with self._link.attach(lease) as channel, self._free_slots:
+            self._channels.add(channel)
+            try:
+                await Driver(self._model, channel, self._threads).run(self._stop)
+            finally:
+                self._channels.remove(channel)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._sessions.remove(task)
+        if not task.cancelled() and task.exception():
+            log.error("a session's loop failed", exc_info=task.exception())
+        if self._is_draining:
+            self._link.offered.set()
+
+
+async def run_worker(
+    kind: str,
+    model_type: type[Model],
+    model_settings: ModelSettings,
+    settings: WorkerSettings,
+    shutdown: Shutdown,
+) -> None:
+    link: Link[Output, Input] = Link(settings, worker_side(settings))
+    thread = ModelThread()
+    async with link.connected(), running(thread.run()):
+        model = await thread.load(model_type, model_settings, thread)
+        log.info("warming up")
+        await model.warm_up()
+        shutdown.listen()  # Until now a signal simply ends the process: there is nothing to drain.
+        await Worker(kind, model, thread, link, settings).serve(shutdown)
