@@ -1,0 +1,3 @@
+from duplexfleet_ops.cli import main
+
+main()

@@ -1,0 +1,117 @@
+"""`bench vision`: windows a second through the whole fleet, beside a plain server's way.
+
+Every measured window shows a new scene, so it is the fleet's worst case: each must be encoded,
+opens the gate, and is remarked on. A session sends its next window when the remark has ended.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Mapping
+
+from PIL import Image, ImageDraw, ImageFont
+from pydantic import Field
+
+from duplexfleet.client import ClientSession, connect
+from duplexfleet.errors import SetupError
+from duplexfleet.media.encoding import encode_mp4
+from duplexfleet.settings import Settings
+from duplexfleet_ops import kinds
+from duplexfleet_ops.bench.harness import Report, fleet_of, machine
+from duplexfleet_workers.models.vision.settings import VisionSettings
+
+log = logging.getLogger(__name__)
+
+BASELINE = (
+    "the same model and gate in one process, under one lock; every window is encoded again at "
+    "each gate call, and transformers' generate makes each remark from the gate's embedding"
+)
+
+_WORDS = ("STOP", "EXIT", "OPEN", "SALE", "HELLO", "TAXI", "CAFE")
+_SHAPES = ("ellipse", "rectangle")
+_COLOURS = ("red", "blue", "green", "orange", "purple")
+_REMARK_TIMEOUT_S = 600
+
+
+class VisionBenchSettings(Settings):
+    sessions: int = Field(default=4, ge=1, le=64, description="simultaneous sessions")
+    windows: int = Field(default=3, ge=1, le=1000, description="measured windows in each session")
+
+
+def scene(number: int) -> bytes:
+    """A one-second clip. Words and shapes take turns, so that neighbours always differ."""
+    picture = Image.new("RGB", (640, 360), "white")
+    draw = ImageDraw.Draw(picture)
+    if number % 2:
+        word = _WORDS[number // 2 % len(_WORDS)]
+        draw.text((320, 180), word, "black", ImageFont.load_default(120), anchor="mm")
+    else:
+        shape = getattr(draw, _SHAPES[number // 2 % len(_SHAPES)])
+        shape((220, 80, 420, 280), fill=_COLOURS[number // 2 % len(_COLOURS)])
+    return encode_mp4([picture] * 8, fps=8)
+
+
+async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
+    settings = VisionBenchSettings.load(flags)
+    kind = kinds.resolve("vision", dict(flags))
+    assert isinstance(kind.settings, VisionSettings)
+    if kind.settings.adapter is not None or kind.settings.window_size < 2:
+        raise SetupError("bench vision needs SmolVLM2 and a --window-size of at least 2")
+    # The first windows only fill the gate's view, and are not measured on either side.
+    lead = kind.settings.window_size
+    offsets = [0] * (lead - 1) + list(range(1, settings.windows + 2))
+    videos = [[scene(3 * s + offset) for offset in offsets] for s in range(settings.sessions)]
+
+    async with fleet_of(kind, settings.sessions) as fleet:
+        log.info("measuring the fleet")
+        fleet_s, remarks = await _through_fleet(fleet.url, videos, lead)
+
+    from duplexfleet_ops.bench.vision_baseline import Baseline  # It imports torch.
+
+    log.info("measuring the baseline")
+    baseline = Baseline(fleet.models[0], kind.settings)
+    baseline_s, expected = await baseline.measure(videos, lead)
+    windows = settings.sessions * settings.windows
+    report: Report = {
+        "machine": machine(),
+        "model": fleet.models[0],
+        "device": baseline.device,
+        "baseline": BASELINE,
+        "sessions": settings.sessions,
+        "windows": windows,
+        "windows_per_s": {
+            "fleet": round(windows / fleet_s, 3),
+            "baseline": round(windows / baseline_s, 3),
+        },
+        "speedup": round(baseline_s / fleet_s, 2),
+        "identical_remarks": sum(a == b for a, b in zip(remarks, expected, strict=True)),
+    }
+    return report, all(remarks) and all(expected)
+
+
+async def _through_fleet(url: str, videos: list[list[bytes]], lead: int) -> tuple[float, list[str]]:
+    start = asyncio.Barrier(len(videos) + 1)
+
+    async def remark_on(session: ClientSession, clips: list[bytes]) -> str:
+        for clip in clips:
+            await session.send_video(clip)
+        try:
+            return await asyncio.wait_for(session.reply(), _REMARK_TIMEOUT_S)
+        except TimeoutError:
+            raise SetupError(
+                "the gate did not open at a new scene: lower --gate-threshold"
+            ) from None
+
+    async def watch(video: list[bytes]) -> list[str]:
+        async with connect(url) as session:
+            await remark_on(session, video[:lead])
+            await start.wait()
+            return [await remark_on(session, [clip]) for clip in video[lead:]]
+
+    async def started_at() -> float:
+        await start.wait()
+        return time.monotonic()
+
+    began_at, remarks = await asyncio.gather(started_at(), asyncio.gather(*map(watch, videos)))
+    return time.monotonic() - began_at, list(itertools.chain(*remarks))

@@ -1,0 +1,69 @@
+"""The way that a plain server runs a gated video model, for `bench vision` to compare with.
+
+It is given every advantage that the comparison allows: no network, no Redis, a window's repeated
+frames counted once, and no second encoding for the remark.
+"""
+
+import asyncio
+import itertools
+import time
+
+import torch
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+from duplexfleet.media.clips import open_clip
+from duplexfleet_workers.models.text.checkpoints import pick_device, pick_dtype
+from duplexfleet_workers.models.vision.loading import download
+from duplexfleet_workers.models.vision.scenes import Frame, novelty
+from duplexfleet_workers.models.vision.settings import VisionSettings
+from duplexfleet_workers.models.vision.smolvlm import REMARK_PROMPT
+from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork, gist
+
+
+class Baseline:
+    def __init__(self, model_id: str, settings: VisionSettings) -> None:
+        folder, device = download(model_id), pick_device(settings.device)
+        dtype = pick_dtype(settings.dtype, device)
+        self.device = f"{device}, {str(dtype).removeprefix('torch.')}"
+        self._settings = settings
+        self._network = SmolVLMNetwork(folder, device, dtype, settings.attn_impl)
+        # A second copy, since the network's language model has our attention in it.
+        self._stock = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._lock = asyncio.Lock()
+
+    async def measure(self, videos: list[list[bytes]], lead: int) -> tuple[float, list[str]]:
+        """Seconds for all windows after the first `lead`, and the remark on each."""
+        await asyncio.to_thread(self._handle, videos[0][lead - 2 : lead])  # Warm-up.
+
+        async def watch(video: list[bytes]) -> list[str]:
+            remarks = []
+            for end in range(lead + 1, len(video) + 1):
+                async with self._lock:
+                    remarks.append(await asyncio.to_thread(self._handle, video[end - lead : end]))
+            return remarks
+
+        began_at = time.monotonic()
+        remarks = await asyncio.gather(*map(watch, videos))
+        return time.monotonic() - began_at, list(itertools.chain(*remarks))
+
+    @torch.inference_mode()
+    def _handle(self, windows: list[bytes]) -> str:
+        frames = [self._last_frame(window) for window in windows]
+        embeddings = self._network.encode([frame.pixels for frame in frames])
+        for frame, embedding in zip(frames, embeddings, strict=True):
+            frame.gist = gist(embedding)
+        if novelty(frames[-2], frames[-1]) < self._settings.gate_threshold:
+            return ""
+        prompt = self._network.decoder.embed(self._network.prompt(embeddings[-1:], REMARK_PROMPT))
+        tokens = self._stock.generate(
+            inputs_embeds=prompt[None],
+            max_new_tokens=self._settings.max_new_tokens,
+            do_sample=False,
+            use_cache=True,
+        )
+        return str(self._tokenizer.decode(tokens[0], skip_special_tokens=True)).strip()
+
+    def _last_frame(self, window: bytes) -> Frame:
+        with open_clip(window) as clip:
+            return Frame(next(clip.frames([len(clip) - 1])), self._network.side_px)

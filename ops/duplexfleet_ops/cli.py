@@ -1,0 +1,41 @@
+"""The entry point. It imports only the command that is run, so `--help` is instant."""
+
+import argparse
+import importlib
+import sys
+from typing import NoReturn
+
+from duplexfleet.errors import FleetError, SetupError
+
+COMMANDS = {
+    "up": "run a whole fleet on this machine: Redis, a gateway and workers",
+    "gateway": "run one gateway",
+    "worker": "run one worker",
+    "watch": "show a video or a picture to a vision model",
+    "bench": "measure the fleet",
+}
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser(
+        prog="duplexfleet",
+        description="Serve live, two-way model sessions from gateways and workers joined by Redis.",
+        epilog="Each command has its own --help.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(sys.argv[1:2]).command
+    command_parser = argparse.ArgumentParser(
+        prog=f"duplexfleet {name}",
+        description=COMMANDS[name],
+        epilog="Every flag also reads DUPLEXFLEET_<FLAG> from the environment.",
+        allow_abbrev=False,
+    )
+    try:
+        command = importlib.import_module(f"duplexfleet_ops.commands.{name}")
+        sys.exit(command.main(command_parser, sys.argv[2:]))
+    except (SetupError, FleetError) as error:
+        sys.exit(f"duplexfleet {name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,47 @@
+"""`duplexfleet bench NAME`"""
+
+import argparse
+import json
+import os
+
+import uvloop
+from rich.console import Console
+from rich.table import Table
+
+from duplexfleet.process import configure_logging
+from duplexfleet.settings import Settings
+from duplexfleet_ops import flags
+from duplexfleet_ops.bench import plane, vision
+from duplexfleet_ops.bench.harness import Report
+from duplexfleet_workers.models.vision.settings import VisionSettings
+
+_FLAGS: dict[str, dict[str, type[Settings]]] = {
+    "plane": {"load": plane.PlaneBenchSettings},
+    "vision": {"load": vision.VisionBenchSettings, "model": VisionSettings},
+}
+_RUNNERS = {"plane": plane.run, "vision": vision.run}
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    """The exit status is 1 for an unsound run, as when frames were lost, never for a slow one."""
+    parser.add_argument("name", choices=_RUNNERS, help="plane: echo sessions; vision: SmolVLM2")
+    from_environment = os.environ.get("DUPLEXFLEET_JSON", "").lower() in ("1", "true")
+    parser.add_argument("--json", action="store_true", default=from_environment, help="print JSON")
+    named = next((word for word in argv if word in _FLAGS), "")
+    given = flags.parse(parser, argv, _FLAGS.get(named, {}))
+    name, as_json = str(given.pop("name")), given.pop("json")
+    configure_logging("bench")
+    report, is_sound = uvloop.run(_RUNNERS[name](given))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console(markup=False, highlight=False).print(_table(report))
+    return 0 if is_sound else 1
+
+
+def _table(report: Report) -> Table:
+    table = Table(show_header=False, box=None)
+    for name, value in report.items():
+        parts = [f"{k} {v}" for k, v in value.items()] if isinstance(value, dict) else [str(value)]
+        table.add_row(name.replace("_", " "), ", ".join(parts))
+    return table

@@ -1,0 +1,17 @@
+"""`duplexfleet gateway`"""
+
+import argparse
+
+import uvloop
+
+from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet_gateway.server import run_gateway
+from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops import flags
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    settings = GatewaySettings.load(flags.parse(parser, argv, {"gateway": GatewaySettings}))
+    configure_logging("gateway")
+    uvloop.run(run_gateway(settings, Shutdown()))
+    return 0

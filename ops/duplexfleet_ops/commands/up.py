@@ -1,0 +1,69 @@
+"""`duplexfleet up [KIND...]`"""
+
+import argparse
+import contextlib
+import logging
+import os
+
+import uvloop
+
+from duplexfleet.errors import MissingExtraError
+from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet.settings import variable_name
+from duplexfleet.tasks import first_of
+from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops import flags, kinds
+from duplexfleet_ops.launch.fleet import FleetPlan, LaunchSettings, LocalFleet
+from duplexfleet_workers.runtime.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_KINDS = ["vision", "echo"]
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument(
+        "kinds",
+        nargs="*",
+        metavar="KIND",
+        help="by default vision and echo; --model and --adapter apply to the first",
+    )
+    groups = kinds.worker_flag_groups(argv)
+    given = flags.parse(parser, argv, {"up": LaunchSettings, "gateway": GatewaySettings, **groups})
+    names = given.pop("kinds")
+    assert isinstance(names, list)
+    configure_logging("up")
+    uvloop.run(_run(_plan(list(dict.fromkeys(names)), given)))
+    return 0
+
+
+def _plan(names: list[str], given: flags.Flags) -> FleetPlan:
+    """Check everything that can be checked before a single process is started."""
+    launch, gateway = LaunchSettings.load(given), GatewaySettings.load(given)
+    worker = WorkerSettings.load(given)
+    chosen = []
+    for position, name in enumerate(names or _DEFAULT_KINDS):
+        own = given if position == 0 else given | {"model": None, "adapter": None}
+        try:
+            chosen.append(kinds.resolve(name, own))
+        except MissingExtraError as error:
+            if names:
+                raise
+            log.warning("leaving out %s: %s", name, error)
+    kinds.refuse_stray_flags(given, chosen, [launch, gateway, worker])
+    has_redis = "redis_url" in given or variable_name("redis_url") in os.environ
+    return FleetPlan(gateway, worker, chosen, launch.workers, private_redis=not has_redis)
+
+
+async def _run(plan: FleetPlan) -> None:
+    shutdown = Shutdown()
+    shutdown.listen()
+    fleet = LocalFleet(plan)
+    async with contextlib.AsyncExitStack() as stack:
+        await first_of(stack.enter_async_context(fleet.started()), shutdown.requested.wait())
+        if not shutdown.requested.is_set():
+            models = ", ".join(fleet.models)
+            print(f"Ready: connect to {fleet.url}/v1/mage-vl/duplex (models: {models})", flush=True)
+        await first_of(fleet.keep_running(), shutdown.requested.wait())
+        if not shutdown.urgent.is_set():
+            await first_of(fleet.drain(), shutdown.urgent.wait())

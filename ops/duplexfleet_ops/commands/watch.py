@@ -1,0 +1,128 @@
+"""`duplexfleet watch FILE`"""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import TextIO
+
+import uvloop
+from pydantic import Field
+from rich.console import Console
+from rich.progress import Progress
+
+from duplexfleet.client import DEFAULT_URL, ClientSession, connect
+from duplexfleet.errors import FleetError, SetupError
+from duplexfleet.events import Delta, Error, ResponseEnded, Text
+from duplexfleet.settings import Settings, Token
+from duplexfleet.tasks import running, see_through
+from duplexfleet_ops import flags, footage
+
+_DESCRIBE = "Describe what you see."
+
+
+class WatchSettings(Settings):
+    ask: str | None = Field(
+        default=None,
+        description="a question about the file; without one a video is played as if live",
+    )
+    url: str = Field(default=DEFAULT_URL, description="the gateway")
+    auth_token: Token | None = Field(default=None, description="the gateway's bearer token")
+    model: str | None = Field(default=None, description="a model's id or kind; by default, vision")
+    window_s: float = Field(
+        default=1.0, ge=0.1, le=30, description="seconds of video in each live window"
+    )
+    speed: float = Field(
+        default=1.0, gt=0, description="how many times faster than real time to play"
+    )
+    output: Path | None = Field(
+        default=None, description="write the text here, not to standard output"
+    )
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("file", metavar="FILE", help="a video or a picture")
+    parser.add_argument("-o", dest="output", default=argparse.SUPPRESS, help="short for --output")
+    given = flags.parse(parser, argv, {"watch": WatchSettings})
+    data = footage.read_file(Path(str(given.pop("file"))))
+    settings = WatchSettings.load(given)
+    if settings.ask is not None and not settings.ask.strip():
+        raise SetupError("--ask is empty: give a question, or leave the flag out")
+    with _opened(settings.output) as file:
+        uvloop.run(Viewing(settings, file).show(data))
+    return 0
+
+
+def _opened(path: Path | None) -> contextlib.AbstractContextManager[TextIO | None]:
+    try:
+        return path.open("a", encoding="utf-8") if path else contextlib.nullcontext()
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+class Viewing:
+    def __init__(self, settings: WatchSettings, file: TextIO | None) -> None:
+        self._settings = settings
+        self._file = file
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        # A terminal that shows the text as it streams has no line to spare for a bar.
+        self._progress = Progress(
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal or (file is None and sys.stdout.isatty()),
+        )
+        self._has_spoken = False
+
+    async def show(self, data: bytes) -> None:
+        settings = self._settings
+        picture = await asyncio.to_thread(footage.as_picture, data)
+        clip = (
+            None if picture or not settings.ask else await asyncio.to_thread(footage.summary, data)
+        )
+        token = settings.auth_token.get_secret_value() if settings.auth_token else None
+        async with connect(settings.url, model=settings.model, token=token) as session:
+            self._console.print(f"Watching with {session.opened.model}...")
+            if picture or clip:
+                # Asked first, so that the answer comes before any remark on the same window.
+                await session.send_text(settings.ask or _DESCRIBE)
+                await (session.send_image(picture) if picture else session.send_video(clip or b""))
+                await session.finish()
+                await self._write_responses(session, only_first=True)
+                return
+            with self._progress:
+                async with running(self._play(session, data)):
+                    await self._write_responses(session, only_first=False)
+        if not self._has_spoken:
+            self._console.print("The model found nothing to remark on. Use --ask to question it.")
+
+    async def _play(self, session: ClientSession, data: bytes) -> None:
+        loop = asyncio.get_running_loop()
+        with footage.live_windows(data, self._settings.window_s) as (duration_s, cuts):
+            bar = self._progress.add_task("Playing", total=duration_s)
+            began_at = time.monotonic()
+            while cut := await see_through(loop.run_in_executor(None, next, cuts, None)):
+                await asyncio.sleep(began_at + cut.end_s / self._settings.speed - time.monotonic())
+                await session.send_video(cut.file)
+                self._progress.update(bar, completed=cut.end_s)
+        await session.finish()
+
+    async def _write_responses(self, session: ClientSession, only_first: bool) -> None:
+        async for event in session:
+            match event:
+                case Delta(content=Text(text)):
+                    self._write(text)
+                case ResponseEnded(status=status):
+                    self._write("\n")
+                    if only_first and status == "completed":
+                        return
+                case Error(code, message):
+                    raise FleetError(code, message)
+
+    def _write(self, text: str) -> None:
+        if self._file is not None and not self._has_spoken and self._file.seekable():
+            self._file.truncate(0)  # Only now: a run that fails leaves an old result as it was.
+        self._has_spoken = True
+        print(text, end="", file=self._file, flush=True)

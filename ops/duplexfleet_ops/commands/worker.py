@@ -1,0 +1,44 @@
+"""`duplexfleet worker KIND`"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import uvloop
+
+from duplexfleet.errors import SetupError
+from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet_ops import flags, kinds
+from duplexfleet_workers.runtime.settings import WorkerSettings
+from duplexfleet_workers.runtime.worker import run_worker
+
+log = logging.getLogger(__name__)
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("kind", metavar="KIND", help="vision, echo, or a plug-in's kind")
+    given = flags.parse(parser, argv, kinds.worker_flag_groups(argv))
+    kind = kinds.resolve(str(given.pop("kind")), given)
+    settings = WorkerSettings.load(given)
+    kinds.refuse_stray_flags(given, [kind], [settings])
+    configure_logging(kind.name)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A download cannot be interrupted gently.
+    uvloop.run(_run_then_exit(kind, settings))
+
+
+async def _run_then_exit(kind: kinds.Kind, settings: WorkerSettings) -> NoReturn:
+    status = 1
+    try:
+        await run_worker(kind.name, kind.model_type, kind.settings, settings, Shutdown())
+        status = 0
+    except SetupError as error:
+        print(f"duplexfleet worker: {error}", file=sys.stderr)
+    except Exception:
+        log.exception("the worker failed")
+    # A normal exit would wait for every thread, and so for ever for a model that is stuck.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,33 @@
+"""Command-line flags, made from settings classes so that each is declared once."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from duplexfleet.settings import Settings, flag_name
+
+Flags = dict[str, object]
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str], groups: Mapping[str, type[Settings]]
+) -> Flags:
+    """Return the flags that were given, as text: the settings classes check them."""
+    added: set[str] = set()
+    for title, settings_type in groups.items():
+        group = parser.add_argument_group(title)
+        for name, field in settings_type.model_fields.items():
+            if name in added:
+                continue
+            added.add(name)
+            summary = (field.description or "").replace("%", "%%")
+            options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            if field.annotation is bool:
+                group.add_argument(flag_name(name), action="store_true", help=summary, **options)
+                continue
+            if field.default not in (None, "") and not field.is_required():
+                summary += f" (default: {field.default})".replace("%", "%%")
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            metavar = "|".join(choices) or name.removesuffix("_s").rpartition("_")[2].upper()
+            group.add_argument(flag_name(name), metavar=metavar, help=summary, **options)
+    return vars(parser.parse_intermixed_args(argv))

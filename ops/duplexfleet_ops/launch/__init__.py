@@ -1,0 +1,1 @@
+"""Running a fleet as child processes."""

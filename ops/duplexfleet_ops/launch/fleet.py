@@ -1,0 +1,139 @@
+"""A whole fleet on this machine: started in order, kept running, and stopped in order."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from duplexfleet.errors import SetupError
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, open_pipe
+from duplexfleet.plane.registry import live_workers
+from duplexfleet.settings import Settings
+from duplexfleet.tasks import first_of
+from duplexfleet_gateway.server import address_of, listen
+from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops.kinds import Kind
+from duplexfleet_ops.launch.child import Child
+from duplexfleet_ops.launch.private_redis import find_redis_server, start_private_redis
+from duplexfleet_workers.runtime.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_RESTART_PAUSE_S = 2.0
+_STOP_PATIENCE_S = 5.0
+
+
+class LaunchSettings(Settings):
+    workers: int = Field(default=1, ge=1, le=64, description="worker processes of each kind")
+
+
+@dataclass(frozen=True)
+class FleetPlan:
+    gateway: GatewaySettings
+    worker: WorkerSettings
+    kinds: Sequence[Kind]
+    workers_per_kind: int = 1
+    private_redis: bool = True
+
+
+class LocalFleet:
+    def __init__(self, plan: FleetPlan) -> None:
+        self.url = ""
+        self.models: list[str] = []
+        self.redis: Child | None = None
+        self.gateway: Child | None = None
+        self.workers: list[Child] = []
+        self._plan = plan
+
+    @property
+    def children(self) -> list[Child]:
+        return [child for child in (self.redis, self.gateway, *self.workers) if child]
+
+    @contextlib.asynccontextmanager
+    async def started(self) -> AsyncIterator[None]:
+        """Enters once every worker is warm. However it is left, no child remains."""
+        gateway = self._plan.gateway
+        with listen(gateway.host, gateway.port) as probe:  # Before minutes of downloading.
+            self.url, address = f"ws://{address_of(probe)}", probe.getsockname()[:2]
+        with tempfile.TemporaryDirectory(prefix="duplexfleet-") as folder:
+            try:
+                redis_url = gateway.redis_url
+                if self._plan.private_redis:
+                    server = await asyncio.to_thread(find_redis_server)
+                    self.redis, redis_url = start_private_redis(server, Path(folder))
+                    log.info("private Redis at %s", redis_url)
+                async with open_pipe(redis_url, gateway.redis_prefix) as pipe:
+                    self._start_servers(redis_url, port=address[1])
+                    await first_of(self._until_ready(pipe, address), self._fail_with_any_child())
+                yield
+            finally:
+                await self._stop()
+
+    async def keep_running(self) -> None:
+        await asyncio.gather(*map(self._restart_on_exit, self.children))
+
+    async def drain(self) -> None:
+        if self.gateway is not None:
+            self.gateway.send(signal.SIGTERM)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._plan.gateway.drain_timeout_s + _STOP_PATIENCE_S):
+                    await self.gateway.exited()
+
+    def _start_servers(self, redis_url: str, port: int) -> None:
+        plan = self._plan
+        gateway = plan.gateway.model_copy(update={"redis_url": redis_url, "port": port})
+        self.gateway = Child.of_duplexfleet("gateway", ["gateway"], gateway.as_environment())
+        shared = plan.worker.model_copy(update={"redis_url": redis_url}).as_environment()
+        if plan.workers_per_kind > 1 and "OMP_NUM_THREADS" not in os.environ:
+            # Each would take all the cores, and their spinning threads would starve one another.
+            shared["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // plan.workers_per_kind, 1))
+        for kind in plan.kinds:
+            settings = shared | kind.settings.as_environment()
+            for _ in range(plan.workers_per_kind):
+                self.workers.append(
+                    Child.of_duplexfleet(kind.name, ["worker", kind.name], settings)
+                )
+
+    async def _until_ready(self, pipe: Pipe, address: tuple[str, int]) -> None:
+        pids, host = {worker.pid for worker in self.workers}, socket.gethostname()
+        while True:
+            with contextlib.suppress(RedisUnavailableError, OSError):
+                adverts = [worker.advert for worker in await live_workers(pipe)]
+                ours = [a for a in adverts if a.details.pid in pids and a.details.host == host]
+                if len(ours) == len(pids):
+                    _, writer = await asyncio.open_connection(*address)
+                    writer.close()
+                    self.models = sorted({advert.model for advert in ours})
+                    return
+            await asyncio.sleep(_POLL_S)
+
+    async def _fail_with_any_child(self) -> None:
+        await first_of(*(child.exited() for child in self.children))
+        failed = next(child for child in self.children if child.status is not None)
+        raise SetupError(f"{failed.label} exited with status {failed.status} while starting")
+
+    async def _restart_on_exit(self, child: Child) -> None:
+        while True:
+            await child.exited()
+            log.warning("%s exited with status %s; starting it again", child.label, child.status)
+            await asyncio.sleep(_RESTART_PAUSE_S)
+            child.start()
+
+    async def _stop(self) -> None:
+        # The gateway first, so that callers hear why; Redis last, so that the others can leave.
+        if self.gateway is not None:
+            await self.gateway.stop(signal.SIGINT, _STOP_PATIENCE_S)
+        await asyncio.gather(
+            *(child.stop(signal.SIGINT, _STOP_PATIENCE_S) for child in self.workers)
+        )
+        if self.redis is not None:
+            await self.redis.stop(signal.SIGTERM, _STOP_PATIENCE_S)
