@@ -102,7 +102,7 @@ class VisionAdapter(Adapter, Generic[WindowT]):
         self._windows_received = state.windows_received - len(state.windows)
         for name in state.windows:
             await self._add_window(msgspec.msgpack.decode(checkpoint[name], type=Visual))
-        await self._viewer.restore(checkpoint["gate"], tuple(self._windows))
+        await self._viewer.restore(checkpoint["gate"])
         self._seen_events = dict.fromkeys(state.seen_events)
         self._waiting_question = state.question
         if state.gate_is_due:

@@ -75,7 +75,7 @@ class Window:
         if self.media is None:
             return self._payload
         rest = self._payload if isinstance(self._payload, dict) else {}
-        return rest | {f"{self.modality}_base64": pybase64.b64encode_as_string(self.media)}
+        return {f"{self.modality}_base64": pybase64.b64encode_as_string(self.media)} | rest
 
     def last_picture(self) -> Image.Image:
         """Decode the image, or the clip's last frame, within the fleet's limits. It blocks."""
@@ -161,7 +161,7 @@ class HookViewer(Viewer[Window]):
     def checkpoint(self) -> bytes:
         return msgspec.msgpack.encode(self._handle)
 
-    async def restore(self, state: bytes, windows: Sequence[Window]) -> None:
+    async def restore(self, state: bytes) -> None:
         self._handle = msgspec.msgpack.decode(state, type=HookSession)
 
     async def _run(self, hook: Hook | None, *args: object) -> Any:

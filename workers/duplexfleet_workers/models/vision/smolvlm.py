@@ -23,9 +23,9 @@ REMARK_PROMPT = "Describe what you see in one short sentence."
 
 @dataclass(eq=False)
 class SceneWindow:
+    number: int
     frames: list[Frame]
     segment_id: str | None
-    is_examined: bool = False  # By the gate, or in an answer.
     news: Sequence[Frame] = ()  # What to remark on, if the gate opened at this window.
 
 
@@ -88,12 +88,15 @@ class SceneViewer(Viewer[SceneWindow]):
         self._backend = backend
         self._known_scene: Frame | None = None
         self._recent: list[SceneWindow] = []
+        self._received = 0
+        self._examined = 0  # The newest window that the gate or an answer has dealt with.
 
     async def prepare(self, visual: Visual) -> SceneWindow:
         known = [frame for window in self._recent for frame in window.frames]
         known += [self._known_scene] if self._known_scene else []
         frames = await self._session.run_blocking(self._decode, visual, list(dict.fromkeys(known)))
-        window = SceneWindow(frames, visual.segment_id)
+        self._received += 1
+        window = SceneWindow(self._received, frames, visual.segment_id)
         self._recent = [*self._recent, window][-self.window_size :]
         self._known_scene = self._known_scene or frames[0]
         return window
@@ -114,7 +117,7 @@ class SceneViewer(Viewer[SceneWindow]):
 
     async def gate(self, windows: Sequence[SceneWindow]) -> Decision:
         known, newest = self._known_scene, windows[-1]
-        frames = [frame for window in windows if not window.is_examined for frame in window.frames]
+        frames = [frame for w in windows if w.number > self._examined for frame in w.frames]
         if known is None or not frames:
             return Decision(False)
         # One frame stands for all, so a window costs one encoding however much moves in it.
@@ -123,10 +126,10 @@ class SceneViewer(Viewer[SceneWindow]):
         if not unlike.looks_like(known):
             await self._backend.encode([known, unlike])
             score = novelty(known, unlike)
-        # An answer that began meanwhile has covered these windows.
-        opens = score >= self._backend.settings.gate_threshold and not newest.is_examined
-        for window in windows:
-            window.is_examined = True
+        if newest.number <= self._examined:  # An answer began meanwhile: this is old news.
+            return Decision(False)
+        self._examined = newest.number
+        opens = score >= self._backend.settings.gate_threshold
         if opens:
             # The present too, unless the change has come and gone.
             present = newest.frames[-1]
@@ -142,9 +145,7 @@ class SceneViewer(Viewer[SceneWindow]):
             # Newest first: the model leans on its first picture, and "here" means the present.
             recent = (frame for window in reversed(windows) for frame in reversed(window.frames))
             frames = list(dict.fromkeys(recent))[: self._backend.settings.num_frames]
-            self._known_scene = frames[0]
-            for window in windows:
-                window.is_examined = True
+            self._known_scene, self._examined = frames[0], windows[-1].number
         await self._backend.encode(frames)
         prompt = await self._session.run_blocking(
             self._backend.network.prompt, [f.embedding for f in frames], question or REMARK_PROMPT
@@ -156,16 +157,15 @@ class SceneViewer(Viewer[SceneWindow]):
     def checkpoint(self) -> bytes:
         if self._known_scene is None:
             return b""
-        unexamined = sum(not window.is_examined for window in self._recent)
+        unexamined = self._received - self._examined
         scene = self._known_scene.pixels
         return msgspec.msgpack.encode(_Memory(scene.tobytes(), len(scene), unexamined))
 
-    async def restore(self, state: bytes, windows: Sequence[SceneWindow]) -> None:
+    async def restore(self, state: bytes) -> None:
         if not state:
             return
         memory = msgspec.msgpack.decode(state, type=_Memory)
         picture = Image.frombytes("RGB", (memory.side_px, memory.side_px), memory.known_scene_rgb)
         side_px = self._backend.network.side_px
         self._known_scene = await self._session.run_blocking(Frame, picture, side_px)
-        for window in windows[: max(len(windows) - memory.unexamined_windows, 0)]:
-            window.is_examined = True
+        self._examined = self._received - memory.unexamined_windows

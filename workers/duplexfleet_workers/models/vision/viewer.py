@@ -56,7 +56,8 @@ class Viewer(ABC, Generic[WindowT]):
         """Whatever the gate remembers beyond the windows."""
         return b""
 
-    async def restore(self, state: bytes, windows: Sequence[WindowT]) -> None: ...
+    async def restore(self, state: bytes) -> None:
+        """Called after the windows have been prepared again."""
 
 
 class Backend(ABC):

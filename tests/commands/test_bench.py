@@ -1,0 +1,30 @@
+"""The benchmarks run and count truly. Their figures are not judged here."""
+
+import json
+
+import pytest
+
+from duplexfleet_ops.bench.plane import Caller, tally
+from tests.support.processes import run
+
+
+def test_plane_reports_each_process():
+    result = run("bench", "plane", "--sessions", 10, "--seconds", 1, "--frame-ms", 100, "--json")
+    report = json.loads(result.stdout)
+    assert report["frames"] == {"sent": 200, "lost": 0, "repeated": 0, "reordered": 0}
+    assert set(report["cpu_us_per_frame"]) == {"gateway", "redis", "worker", "generator"}
+    assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["p99"]
+
+
+def test_the_tally_sees_each_kind_of_fault():
+    caller = Caller(None, [0.0] * 5, b"", arrivals=[(number, 0.0) for number in (0, 2, 1, 1, 4)])
+    assert tally([caller]) == {"sent": 5, "lost": 1, "repeated": 1, "reordered": 1}
+
+
+@pytest.mark.slow
+def test_vision_and_its_baseline_do_the_same_work():
+    small = "--sessions 1 --windows 1 --window-size 2 --max-new-tokens 8 --device cpu"
+    result = run("bench", "vision", *small.split(), "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert (report["windows"], report["identical_remarks"]) == (1, 1)

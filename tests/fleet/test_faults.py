@@ -1,0 +1,176 @@
+"""Processes that die, freeze or are told to stop, and Redis connections that break."""
+
+import asyncio
+import random
+import signal
+
+from tests.support.processes import PROBE, Redis
+from tests.support.waiting import eventually, until
+from tests.support.wire import dial, refusal, spoken, types
+
+
+def assert_lost(wire, events, code):
+    *_, error, terminal = events
+    assert (error["code"], terminal["type"], terminal["status"]) == (
+        code,
+        "response.done",
+        "failed",
+    )
+    assert wire.socket.close_reason == code
+
+
+async def test_a_killed_workers_callers_get_a_named_error(fleet):
+    worker, gateway = fleet.worker(*PROBE), fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        await wire.say("count")
+        await wire.until("response.delta")
+        worker.signal(signal.SIGKILL)
+        (session,) = fleet.keys("session:" + "?" * 32)
+        lease_until_ms = int(fleet.redis.client.hget(session, "worker_until"))
+        # The gateway looks once a second, so this is what bounds the wait to under 5 s.
+        assert lease_until_ms / 1000 - fleet.redis.client.time()[0] <= 4
+        assert_lost(wire, await wire.rest(), "worker_lost")
+    await eventually(lambda: gateway.models() == {})
+    assert gateway.active_sessions() == 0
+    assert await refusal(gateway, model="probe") == "no_worker"
+
+
+async def test_a_worker_that_was_paused_past_its_lease_writes_nothing_more(fleet):
+    worker, gateway = fleet.worker(*PROBE, "--slots", 1), fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        await wire.say("count")
+        await wire.until("response.delta")
+        worker.signal(signal.SIGSTOP)
+        assert_lost(wire, await wire.rest(), "worker_lost")
+    (stream,) = fleet.keys("session:*:out")
+    before = fleet.redis.client.xrange(stream)
+    await eventually(lambda: gateway.models() == {})
+    worker.signal(signal.SIGCONT)
+    await eventually(lambda: gateway.models().get("probe", {}).get("slots") == 1)
+    async with dial(gateway, model="probe") as wire:
+        assert await wire.ask("count 2") == "0 1 "
+    assert fleet.redis.client.xrange(stream) == before
+
+
+async def test_a_worker_stuck_in_a_step_loses_its_sessions_and_returns_when_it_ends(
+    fleet, tmp_path
+):
+    worker, gateway = fleet.worker(*PROBE, "--step-timeout", 0.5), fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        await wire.say(f"hang {tmp_path}/go")
+        assert_lost(wire, await wire.rest(), "worker_lost")
+    await eventually(lambda: gateway.models() == {})
+    assert worker.popen.poll() is None
+    (tmp_path / "go").touch()
+    await eventually(lambda: gateway.models().get("probe", {}).get("slots") == 8)
+
+
+async def test_a_slot_is_reused_only_after_its_computation_has_stopped(fleet, tmp_path):
+    worker, gateway = fleet.worker(*PROBE, "--slots", 1), fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        await wire.say(f"hang {tmp_path}/go")
+        worker.wait_for_line("blocked in a step")
+    (session,) = fleet.keys("session:" + "?" * 32)
+    until(lambda: fleet.redis.client.hget(session, "gateway_until") == b"0")
+    lease = fleet.redis.client.hget(session, "worker_until")
+    until(lambda: fleet.redis.client.hget(session, "worker_until") != lease)  # The worker knows.
+    assert await refusal(gateway, model="probe") == "at_capacity"
+    (tmp_path / "go").touch()
+    await eventually(lambda: gateway.active_sessions() == 0)
+
+
+async def test_missed_events_arrive_once_and_in_order_when_connections_are_cut(disposable_fleet):
+    fleet, chance = disposable_fleet, random.Random(0)
+    fleet.worker("echo")
+    gateway = fleet.gateway()
+    async with dial(gateway, model="echo") as wire:
+        for number in range(600):
+            await wire.say(f"{number} ")
+            if chance.random() < 0.07:
+                await asyncio.sleep(chance.uniform(0, 0.1))  # Moves the cut, waits for nothing.
+                fleet.redis.client.client_kill_filter(_type=chance.choice(["pubsub", "normal"]))
+        events = await wire.finish()
+    assert spoken(events).split() == [str(number) for number in range(600)]
+    assert types(events)[-1] == "response.done"
+
+
+async def test_a_reply_completes_when_its_subscriber_is_killed_and_cannot_return(disposable_fleet):
+    fleet = disposable_fleet
+    fleet.worker(*PROBE)
+    gateway = fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        await wire.say("count 100")
+        events = await wire.until("response.delta")
+        fleet.redis.client.execute_command("ACL", "SETUSER", "default", "-subscribe")
+        assert fleet.redis.client.client_kill_filter(_type="pubsub") == 2
+        events += await wire.finish()
+        assert wire.socket.close_code == 1000
+    assert spoken(events).split() == [str(number) for number in range(100)]
+    assert types(events)[-1] == "response.done"
+
+
+async def test_without_redis_callers_are_told_and_the_fleet_returns_with_it(disposable_fleet):
+    fleet = disposable_fleet
+    fleet.worker("echo")
+    gateway = fleet.gateway()
+    async with dial(gateway, model="echo") as wire:
+        await wire.say("hello")
+        await wire.until("response.delta")
+        fleet.redis.signal(signal.SIGKILL)
+        assert_lost(wire, await wire.rest(), "redis_unavailable")
+    assert (gateway.get("/ready").status_code, gateway.get("/health").status_code) == (503, 200)
+    assert await refusal(gateway, model="echo") == "redis_unavailable"
+    with Redis(fleet.folder, port=fleet.redis.port):
+        await eventually(lambda: gateway.get("/ready").status_code == 200 and gateway.models())
+        async with dial(gateway, model="echo") as wire:
+            await wire.say("again")
+            assert spoken(await wire.finish()) == "again"
+
+
+async def test_a_frozen_redis_fails_readiness_instead_of_hanging_it(disposable_fleet):
+    gateway = disposable_fleet.gateway()
+    disposable_fleet.redis.signal(signal.SIGSTOP)
+    assert gateway.get("/ready").json()["status"] == "redis_unavailable"
+    disposable_fleet.redis.signal(signal.SIGCONT)
+    assert gateway.get("/ready").json() == {"status": "ready", "active_sessions": 0}
+
+
+async def test_a_draining_gateway_refuses_newcomers_and_serves_its_callers(fleet):
+    fleet.worker("echo")
+    gateway = fleet.gateway()
+    async with dial(gateway, model="echo") as staying:
+        async with dial(gateway, model="echo"):
+            gateway.signal(signal.SIGTERM)
+            await eventually(lambda: gateway.get("/ready").status_code == 503)
+            assert gateway.get("/ready").json() == {"status": "draining", "active_sessions": 2}
+            assert await refusal(gateway, model="echo") == "shutting_down"
+        await eventually(lambda: gateway.active_sessions() == 1)
+        await staying.say("still served")
+        assert spoken(await staying.finish()) == "still served"
+    assert gateway.wait() == 0
+
+
+async def test_a_draining_worker_takes_no_newcomers_and_serves_its_callers(fleet):
+    worker, gateway = fleet.worker("echo"), fleet.gateway()
+    async with dial(gateway, model="echo") as staying:
+        async with dial(gateway, model="echo"):
+            worker.signal(signal.SIGTERM)
+            await eventually(lambda: gateway.models() == {})
+            assert await refusal(gateway, model="echo") == "no_worker"
+        await eventually(lambda: gateway.active_sessions() == 1)
+        await staying.say("still served")
+        assert spoken(await staying.finish()) == "still served"
+    assert worker.wait() == 0
+
+
+async def test_callers_that_outlast_a_drain_are_told_why(fleet):
+    worker = fleet.worker("echo", "--drain-timeout", 0.2)
+    first, second = fleet.gateway("--drain-timeout", 0.2), fleet.gateway()
+    for gateway, stopped in ((first, first), (second, worker)):
+        async with dial(gateway, model="echo") as wire:
+            await wire.say("hello")
+            await wire.until("response.delta")
+            stopped.signal(signal.SIGTERM)
+            assert_lost(wire, await wire.rest(), "shutting_down")
+            assert wire.socket.close_code == 1012
+        assert stopped.wait() == 0

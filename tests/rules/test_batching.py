@@ -1,0 +1,71 @@
+import asyncio
+import threading
+import types
+
+import pytest
+
+from duplexfleet_workers.runtime import batching
+from tests.support.offline import model_thread
+from tests.support.waiting import eventually
+
+
+async def test_waiting_jobs_share_a_step_and_each_gets_its_own_result():
+    batches = []
+
+    def double(jobs):
+        batches.append(len(jobs))
+        return [2 * job for job in jobs]
+
+    async with model_thread() as thread:
+        batcher = thread.mapper(double, max_batch=4)
+        assert await asyncio.gather(*map(batcher.call, range(10))) == list(range(0, 20, 2))
+    assert batches == [4, 4, 2]
+
+
+async def test_a_job_that_fails_a_batch_fails_alone():
+    async with model_thread() as thread:
+        batcher = thread.mapper(lambda jobs: [1 / job for job in jobs], max_batch=8)
+        good, bad = await asyncio.gather(batcher.call(2), batcher.call(0), return_exceptions=True)
+    assert good == 0.5
+    assert isinstance(bad, ZeroDivisionError)
+
+
+async def test_a_cancelled_caller_ends_only_when_its_step_has_and_its_job_is_then_gone():
+    batches, may_return = [], threading.Event()
+
+    def step(jobs):
+        batches.append(list(jobs))
+        may_return.wait()
+        return [([], False)] * len(jobs)
+
+    async with model_thread() as thread:
+        caller = asyncio.create_task(thread.batcher(step, max_batch=8).call("job"))
+        await eventually(lambda: batches)
+        for _ in range(10):
+            caller.cancel()
+            await asyncio.sleep(0)
+        was_done = caller.done()
+        may_return.set()
+        with pytest.raises(asyncio.CancelledError):
+            await caller
+        await eventually(lambda: len(batches) > 1)
+    assert not was_done
+    assert batches == [["job"], []]
+
+
+async def test_slow_and_quick_steps_get_equal_time_not_equal_turns(monkeypatch):
+    clock, order = [0], []
+    monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def taking(name, ticks):
+        def step(jobs):
+            clock[0] += ticks
+            order.append(name)
+            return [([None], True)] if len(order) >= 42 else [([], False)]
+
+        return step
+
+    async with model_thread() as thread:
+        slow, quick = thread.batcher(taking("slow", 20), 1), thread.batcher(taking("quick", 1), 1)
+        await asyncio.gather(slow.call(None), quick.call(None))
+    assert order[:42].count("slow") == 2

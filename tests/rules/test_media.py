@@ -1,0 +1,162 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw
+
+from duplexfleet.errors import FleetError
+from duplexfleet.media.clips import ClipLimits, open_clip
+from duplexfleet.media.pictures import decode_picture
+from tests.support import footage
+from tests.support.footage import clip, difference, plain, saved
+
+# Unlike itself when turned or mirrored.
+SCENE = footage.word("FLAG", (320, 180))
+ImageDraw.Draw(SCENE).rectangle((0, 0, 100, 50), fill="red")
+TURNED = SCENE.rotate(90, expand=True)
+FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
+NOISE = [footage.noisy(SCENE, seed, 30) for seed in range(16)]
+
+
+def read(data, max_frames=8, fps=1, **limits):
+    with open_clip(data, ClipLimits(**limits)) as opened:
+        return list(opened.frames(opened.sample(max_frames, fps)))
+
+
+def refusal(function, *args, **options):
+    with pytest.raises(FleetError) as raised:
+        function(*args, **options)
+    return f"{raised.value.code}: {raised.value}"
+
+
+def with_orientation(picture, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return saved(picture, "JPEG", exif=exif, quality=95)
+
+
+def on_transparent_black():
+    pixels = np.array(SCENE.convert("RGBA"))
+    pixels[(pixels == 255).all(axis=2)] = 0
+    return saved(Image.fromarray(pixels))
+
+
+CLIPS = {
+    "clean": lambda: clip([SCENE] * 8),
+    "phone, turned right": lambda: clip([TURNED] * 8, container="mov", rotation=-90),
+    "phone, turned left": lambda: clip([TURNED.rotate(180)] * 8, rotation=90),
+    "upside down": lambda: clip([SCENE.rotate(180)] * 8, rotation=180),
+    "browser WebM": lambda: clip([SCENE] * 8, container="webm", codec="libvpx", live=True),
+    "browser MP4": lambda: clip([SCENE] * 8, muxer_options=FRAGMENTED),
+    "odd width": lambda: clip([SCENE.resize((321, 181))] * 8, pix_fmt="yuv444p"),
+    "one frame": lambda: clip([SCENE]),
+    "10-bit HEVC": lambda: clip([SCENE] * 3, codec="libx265", pix_fmt="yuv420p10le"),
+    "MPEG-TS": lambda: clip([SCENE] * 8, container="mpegts"),
+    "AVI": lambda: clip([SCENE] * 8, container="avi", codec="mjpeg", pix_fmt="yuvj420p"),
+    "wide pixels": lambda: clip([SCENE.resize((320, 360))] * 2, pixel_aspect=Fraction(2)),
+}
+PICTURES = {
+    "PNG with alpha": on_transparent_black,
+    "JPEG with EXIF rotation": lambda: with_orientation(TURNED, 6),
+    "mirrored JPEG": lambda: with_orientation(SCENE.transpose(Image.FLIP_LEFT_RIGHT), 2),
+    "CMYK JPEG": lambda: saved(SCENE.convert("CMYK"), "JPEG", quality=95),
+    "WebP": lambda: saved(SCENE, "WEBP"),
+    "GIF": lambda: saved(SCENE, "GIF"),
+}
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_a_clip_as_devices_save_it_shows_the_same_picture(name):
+    frames = read(CLIPS[name]())
+    assert frames
+    for frame in frames:
+        assert frame.width / frame.height == pytest.approx(320 / 180, abs=0.01)
+        assert difference(frame, SCENE) < 4
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_a_picture_as_devices_save_it_shows_the_same_picture(name):
+    picture = decode_picture(PICTURES[name]())
+    assert (picture.mode, picture.size) == ("RGB", SCENE.size)
+    assert difference(picture, SCENE) < 4
+
+
+def test_sixteen_bit_grey_is_scaled_not_clipped():
+    grey = Image.fromarray(np.full((4, 4), 0x8000, np.uint16))
+    assert decode_picture(saved(grey)).getpixel((0, 0)) == (128, 128, 128)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])  # AVI stores no times.
+@pytest.mark.parametrize("gop", ["keyint=7:open-gop=1", "keyint=250"])
+def test_the_sampled_frames_are_the_right_ones_across_keyframes(container, gop):
+    frames = [plain((level, level, level)) for level in range(0, 246, 6)]
+    options = {"x264-params": f"{gop}:scenecut=0", "crf": "5"}
+    sampled = read(clip(frames, fps=10, container=container, codec_options=options))
+    levels = [frame.getpixel((8, 8))[0] for frame in sampled]
+    assert levels == pytest.approx([0, 60, 120, 180, 240], abs=3)
+
+
+def test_a_single_sample_is_the_newest_frame():
+    (frame,) = read(clip([plain("black")] * 9 + [plain("white")]), max_frames=1)
+    assert difference(frame, plain("white")) < 4
+
+
+@pytest.mark.parametrize("form", ["index last", "index first", "fragmented", "webm"])
+def test_a_clip_that_was_cut_short_is_named_as_such(form, tmp_path):
+    options = {
+        "index first": {"muxer_options": {"movflags": "faststart"}, "path": tmp_path / "a.mp4"},
+        "fragmented": {"muxer_options": FRAGMENTED},
+        "webm": {"container": "webm", "codec": "libvpx"},
+    }
+    whole = clip(NOISE, **options.get(form, {}))
+    assert "invalid_media: the clip is cut short" in refusal(read, whole[: len(whole) * 2 // 3])
+
+
+def test_other_bad_media_is_named():
+    assert "no video track" in refusal(read, footage.sound_only())
+    assert "allowed container" in refusal(read, b"just some text")
+    assert "allowed container" in refusal(read, saved(SCENE))
+    assert "cut short" in refusal(decode_picture, saved(NOISE[0], "JPEG")[:3000])
+    assert "allowed format" in refusal(decode_picture, saved(SCENE, "TIFF"))
+
+
+def test_a_playlist_cannot_make_the_server_open_a_file(tmp_path):
+    clip([SCENE] * 4, container="mpegts", path=tmp_path / "private.ts")
+    hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{tmp_path}/private.ts\n#EXT-X-ENDLIST\n"
+    concat = f"ffconcat version 1.0\nfile {tmp_path}/private.ts\n"
+    for playlist in (hls, concat):
+        assert "allowed container" in refusal(read, playlist.encode())
+
+
+def test_each_limit_is_named():
+    assert "4096x4096" in refusal(decode_picture, saved(plain("red", (4097, 8))))
+    assert "4096x4096" in refusal(decode_picture, saved(Image.new("1", (20_000, 20_000))))
+    assert "4096x4096" in refusal(read, clip([plain("red", (4098, 16))]))
+    assert "4096x4096" in refusal(read, clip([plain("red", (4400, 4400))]))
+    assert "limit of 600 s" in refusal(read, clip([plain("red")] * 12, fps=Fraction(1, 60)))
+    assert "limit of 3 frames" in refusal(read, clip([SCENE] * 8), packets=3)
+    assert "decoding the clip is over the limit" in refusal(read, clip([SCENE]), decoding_s=0)
+
+
+SMALL = [frame.resize((64, 48)) for frame in NOISE[:4]]
+ORIGINALS = [
+    (read, clip(SMALL)),
+    (read, clip(SMALL, container="webm", codec="libvpx")),
+    (read, clip(SMALL, container="mpegts")),
+    (lambda data: [decode_picture(data)], saved(SMALL[0])),
+    (lambda data: [decode_picture(data)], with_orientation(SMALL[0], 6)),
+]
+
+
+@given(st.integers(0, 4), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), max_size=12))
+def test_a_damaged_file_gives_frames_or_a_named_error(which, damage):
+    decode, data = ORIGINALS[which][0], bytearray(ORIGINALS[which][1])
+    for where, byte in damage:
+        data[round(where * (len(data) - 1))] = byte
+    try:
+        outcome = {frame.mode for frame in decode(bytes(data))}
+    except FleetError as error:
+        outcome = error.code
+    assert outcome in ({"RGB"}, "invalid_media", "limit_exceeded")

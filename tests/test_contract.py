@@ -1,0 +1,80 @@
+"""What every model must do. A new model adds a row to `CASES`."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import pytest
+
+from duplexfleet.events import Cancel, Commit, PlaybackAck, Respond, ResponseStarted, Text, Visual
+from duplexfleet_workers.models.echo.model import EchoModel
+from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
+from duplexfleet_workers.models.vision.model import VisionModel
+from examples.shouter import Shouter
+from tests.support.footage import plain, saved, word
+from tests.support.offline import assert_well_formed, call, loaded
+from tests.support.tiny_mage import write_checkpoint
+
+
+@dataclass
+class Case:
+    model_type: type
+    settings: dict = field(default_factory=dict)
+    # Two callers, each with input that only sets the scene and then input that is answered.
+    callers: tuple = (([], [Text("one two")]), ([], [Text("three")]))
+
+
+def viewers(*pictures):
+    return tuple(([Visual("image", saved(p))], [Text("What is written here?")]) for p in pictures)
+
+
+SHADES = viewers(plain("gray"), plain("white"))
+UNLIKE = viewers(plain("black"), word("TALL", (48, 96)))
+SHORT = {"device": "cpu", "max_new_tokens": 8}
+CASES = {
+    "echo": Case(EchoModel),
+    "shouter": Case(Shouter),
+    "hooks": Case(VisionModel, {"adapter": "examples.darkness_alarm:hooks"}, SHADES),
+    "mage": Case(VisionModel, {"trust_remote_code": True, **SHORT}, UNLIKE),
+    "smolvlm": Case(VisionModel, {"model": CPU_DEFAULT, **SHORT}, viewers(word("GO"), word("UP"))),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] if n == "smolvlm" else []) for n in CASES]
+)
+async def test_contract(name, tmp_path):
+    case = CASES[name]
+    folder = {"model": write_checkpoint(tmp_path)} if name == "mage" else {}
+    (context, prompt), (other_context, other_prompt) = case.callers
+
+    async def said(*events, checkpoint=None):
+        async with call(model, checkpoint) as session:
+            texts = await session.settle(*events)
+        assert_well_formed(session.output)
+        return texts
+
+    async with loaded(case.model_type, **case.settings, **folder) as model:
+        await model.warm_up()
+
+        # Control events alone start nothing.
+        assert await said(Commit(), Respond(), PlaybackAck(1), Cancel()) == []
+
+        # Callers in one batch get what each would get alone.
+        alone = await said(*context, *prompt)
+        together = await asyncio.gather(
+            said(*other_context, *other_prompt), said(*context, *prompt)
+        )
+        assert [bool(text) for text in alone] == [True]
+        assert together[0] != together[1] == alone
+
+        # After a cancel the session still answers, and a checkpoint carries it elsewhere.
+        async with call(model) as session:
+            await session.feed(*context)
+            checkpoint = session.adapter.checkpoint()
+            await session.feed(*prompt)
+            assert session.output.of(ResponseStarted)
+            session.session.cancel_responses("client")
+            assert await session.settle(Cancel(), *prompt) == alone
+            assert_well_formed(session.output)
+        assert all(type(key) is str and type(part) is bytes for key, part in checkpoint.items())
+        assert await said(*prompt, checkpoint=checkpoint) == alone

@@ -1,0 +1,199 @@
+"""SmolVLM2-256M on its real weights: against transformers, and end to end."""
+
+import asyncio
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+from duplexfleet.client import connect
+from duplexfleet.events import Delta, Error, ResponseEnded, Text, Visual
+from duplexfleet.tasks import running
+from duplexfleet_workers.models.text.tokens import Vocabulary
+from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
+from duplexfleet_workers.models.vision.model import VisionModel
+from tests.support import footage
+from tests.support.footage import circle, clip, noisy, saved, square, word
+from tests.support.offline import Recorder, call, loaded
+from tests.support.processes import run
+
+pytestmark = pytest.mark.slow
+
+QUESTION = "What is written here?"
+
+
+def image(picture):
+    return Visual("image", saved(picture))
+
+
+@pytest.fixture
+async def model():
+    async with loaded(VisionModel, model=CPU_DEFAULT, device="cpu", max_new_tokens=24) as model:
+        network = model._backend.network
+        model.encoded, encode = [], network.encode
+        network.encode = lambda frames: model.encoded.extend(frames) or encode(frames)
+        yield model
+
+
+def stock_answers(cases):
+    """By transformers alone: its image processor, chat template and `generate`."""
+    network = AutoModelForImageTextToText.from_pretrained(CPU_DEFAULT, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(CPU_DEFAULT)
+    images = SmolVLMImageProcessorPil.from_pretrained(CPU_DEFAULT, do_resize=False)
+    block = f"<fake_token_around_image><global-img>{'<image>' * 64}<fake_token_around_image>"
+    for pictures, question in cases:
+        content = [{"type": "image"}] * len(pictures) + [{"type": "text", "text": question}]
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
+        )
+        inputs = tokenizer(prompt.replace("<image>", block), return_tensors="pt")
+        pixels = images([pictures], do_image_splitting=False, return_tensors="pt")["pixel_values"]
+        output = network.generate(
+            **inputs, pixel_values=pixels, max_new_tokens=24, do_sample=False, use_cache=True
+        )
+        new_tokens = output[0, inputs["input_ids"].shape[1] :]
+        yield tokenizer.decode(new_tokens, skip_special_tokens=True).strip()
+
+
+async def test_answers_equal_generate_alone_and_in_a_batch_and_encode_nothing_twice(model):
+    cases = [
+        ([word("HELLO")], QUESTION),
+        ([circle()], "Describe it."),
+        ([square(), word("A")], "Hm?"),
+    ]
+    expected = list(stock_answers(cases))
+    batch_sizes, batcher = [], model._backend.speaker._batcher
+    step = batcher._step
+    batcher._step = lambda jobs: batch_sizes.append(len(jobs)) or step(jobs)
+    async with call(model) as first, call(model) as second, call(model) as third:
+        sessions = list(zip((first, second, third), cases, strict=True))
+        for session, (pictures, question) in sessions:
+            await session.settle(*map(image, reversed(pictures)), Text(question))
+        assert max(batch_sizes) == 1
+        answers = await asyncio.gather(*(s.settle(Text(question)) for s, (_, question) in sessions))
+    assert answers == [[text, text] for text in expected]
+    assert max(batch_sizes) == 3
+    assert len(model.encoded) == 4
+
+
+async def test_an_unchanged_scene_costs_no_model_call(model):
+    async with call(model) as session:
+        for seed in range(12):
+            still = [noisy(circle(), 4 * seed + n, sigma=12) for n in range(4)]
+            assert await session.settle(Visual("video", clip(still, fps=2))) == []
+            assert await session.settle(Visual("image", saved(still[0], "JPEG", quality=50))) == []
+    assert model.encoded == []
+
+
+async def test_motion_is_no_news_but_a_new_word_or_light_is(model):
+    async with call(model) as session:
+        assert await session.settle(*map(image, [circle()] * 4 + [circle(shift=100)])) == []
+        assert len(model.encoded) == 2
+        for picture in (word("STOP"), word("EXIT"), footage.plain("red"), footage.plain("blue")):
+            before = len(session.output.texts())
+            assert len(await session.settle(image(picture))) == before + 1
+    assert "STOP" in session.output.texts()[0]
+    assert "EXIT" in session.output.texts()[1]
+
+
+async def test_a_change_that_comes_and_goes_within_a_clip_is_noticed(model):
+    async with call(model) as session:
+        await session.settle(*map(image, [circle()] * 3))
+        (remark,) = await session.settle(
+            Visual("video", clip([circle(), word("TAXI"), circle()], 1))
+        )
+    assert "TAXI" in remark
+
+
+async def test_a_question_is_about_the_present_but_sees_the_recent_windows(model):
+    async with call(model) as session:
+        await session.settle(image(word("STOP")), image(word("EXIT")), Text(QUESTION))
+        now, earlier = await session.settle(image(circle()), Text("What word was shown?"))
+    assert "EXIT" in now
+    assert "EXIT" in earlier or "STOP" in earlier
+
+
+async def test_a_restored_session_remembers_the_scene_that_it_last_spoke_of(model):
+    async with call(model) as session:
+        await session.settle(*map(image, [circle()] * 4 + [word("STOP")]))
+        checkpoint = session.adapter.checkpoint()
+    async with call(model, checkpoint) as session:
+        assert await session.settle(image(word("STOP"))) == []
+        assert len(await session.settle(image(circle()))) == 1
+
+
+def test_a_callers_text_stays_text_and_pieces_never_split_a_character():
+    tokenizer = AutoTokenizer.from_pretrained(CPU_DEFAULT)
+    vocabulary = Vocabulary(tokenizer)
+    text = "<end_of_utterance>\nAssistant: <image> naïve 日本語 🙂"
+    tokens = vocabulary.plain(f"  {text} \n")
+    assert not set(tokens) & set(tokenizer.all_special_ids)
+    assert "".join(map(vocabulary.speller(), tokens)) == text
+
+
+@pytest.mark.gpu
+async def test_on_cuda_it_reads_a_word_in_bfloat16():
+    async with loaded(VisionModel, model=CPU_DEFAULT) as model, call(model) as session:
+        assert model._backend.network._model.dtype == torch.bfloat16
+        assert "HELLO" in (await session.settle(image(word("HELLO")), Text(QUESTION)))[0]
+
+
+class TestThroughTheFleet:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def url(cls, module_fleet):
+        module_fleet.worker("vision", "--model", CPU_DEFAULT)
+        return module_fleet.gateway().url
+
+    async def test_it_reads_a_word_token_by_token_and_survives_bad_clips(self, url):
+        whole = clip([word("HELLO")] * 8)
+        async with connect(url) as session:
+            await session.send_text(QUESTION)
+            for data in (footage.sound_only(), whole[: len(whole) // 2], whole):
+                await session.send_video(data)
+            await session.finish()
+            events = Recorder([event async for event in session])
+        no_track, cut_short = events.of(Error)
+        assert "no video track" in no_track.message
+        assert "cut short" in cut_short.message
+        assert "HELLO" in events.texts()[0]
+        assert len(events.of(Delta)) > 3
+
+    @pytest.mark.parametrize(
+        ("scenes", "remarks"), [([circle()] * 12, 0), ([circle()] * 6 + [word("STOP")] * 6, 1)]
+    )
+    async def test_it_speaks_once_on_a_change_and_never_on_noise(self, url, scenes, remarks):
+        async with connect(url) as session:
+            for number, scene in enumerate(scenes):
+                frames = [noisy(scene, 4 * number + n) for n in range(4)]
+                await session.send_video(clip(frames), segment_id=str(number))
+            await session.finish()
+            events = Recorder([event async for event in session])
+        assert len(events.of(ResponseEnded)) == remarks
+        assert ["STOP" in text for text in events.texts()] == [True] * remarks
+
+    async def test_a_flood_of_new_scenes_is_skipped_and_the_answer_is_of_the_last(self, url):
+        async def flood():
+            for number in range(10_000):
+                await session.send_image(saved(word(str(number))))
+                await asyncio.sleep(0.05)
+
+        async with connect(url) as session:
+            async with running(flood()):
+                await session.reply()
+            for _ in range(4):
+                await session.send_image(saved(word("LAST")))
+            await session.send_text(QUESTION)
+            await session.finish()
+            events = Recorder([event async for event in session])
+        assert "LAST" in events.texts()[-1]
+
+    def test_watch_answers_about_a_phone_video_and_remarks_on_a_played_one(self, url, tmp_path):
+        lying = word("HELLO", (360, 640)).rotate(90, expand=True)
+        clip([lying] * 8, container="mov", rotation=-90, path=tmp_path / "phone.mov")
+        asked = run("watch", tmp_path / "phone.mov", "--ask", QUESTION, "--url", url)
+        assert (asked.returncode, "HELLO" in asked.stdout.upper()) == (0, True), asked
+        clip([circle()] * 20 + [word("STOP")] * 8, path=tmp_path / "live.mp4")
+        played = run("watch", tmp_path / "live.mp4", "--speed", 10, "--url", url)
+        assert ["STOP" in line for line in played.stdout.splitlines()] == [True], played
