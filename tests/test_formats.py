@@ -1,0 +1,89 @@
+"""What a release has stored must open in every later one. Add samples; never change one."""
+
+import json
+import typing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from duplexfleet import envelope
+from duplexfleet import events as e
+from duplexfleet.errors import FleetError
+from duplexfleet.plane import registry
+from duplexfleet.plane.admission import admit
+from duplexfleet.plane.channel import Lease
+from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
+from duplexfleet_workers.models.vision.model import VisionModel
+from tests.fleet.test_plane import linked
+from tests.support.footage import plain, saved
+from tests.support.offline import call, loaded
+
+SAMPLES = Path(__file__).with_name("samples")
+EVENTS_V1 = [
+    e.Open("cam-1"),
+    e.Text("héllo"),
+    e.Audio(b"\0\1", e.AudioFormat("pcm_s16le", 24_000, 2)),
+    e.Visual("video", b"file", "video/mp4", "a", 40, 1000, b'{"n":1}', b'{"m":2}'),
+    e.Commit(),
+    e.Respond(),
+    e.Cancel(),
+    e.PlaybackAck(7),
+    e.Finish(),
+    e.Opened("cam-1", "model", ("text",), ("text",), True),
+    e.ResponseStarted(1),
+    e.Delta(1, e.Custom("json", {"boxes": [1]})),
+    e.ResponseEnded(1, "cancelled", "client"),
+    e.NothingToCancel(),
+    e.Dropped("video", 3),
+    e.Error("invalid_event", "message", "field"),
+    e.Closed(e.Error("model_error", "message")),
+]
+
+
+def sample(name):
+    return msgspec.msgpack.decode((SAMPLES / name).read_bytes())
+
+
+def test_version_1_envelopes_open_and_every_event_has_a_sample():
+    unpacker = envelope.Unpacker(e.Input | e.Output)
+    assert list(map(unpacker.feed, sample("envelopes-v1.msgpack"))) == EVENTS_V1
+    assert set(map(type, EVENTS_V1)) == set(typing.get_args(e.Input | e.Output))
+
+
+async def test_a_session_in_version_1_keys_goes_on(fleet):
+    stored, client = json.loads((SAMPLES / "keys-v1.json").read_text()), fleet.redis.client
+    shift_ms = client.time()[0] * 1000 - stored["taken_at_ms"] + 30_000
+    for command, key, *args in stored["commands"]:
+        args = [a["ms"] + shift_ms if isinstance(a, dict) else a for a in args]
+        args[-1] = bytes.fromhex(args[-1]) if command == "XADD" else args[-1]
+        client.execute_command(command, f"{fleet.prefix}:{key}", *args)
+    async with linked(fleet) as links:
+        (worker,) = await registry.live_workers(links.gateway.control)
+        assert (worker.advert.model, worker.advert.details.pid, worker.sessions) == ("echo", 42, 1)
+        with pytest.raises(FleetError, match="already open"):
+            await admit(links.gateway, "cam-1", "echo", 0)
+        with pytest.raises(FleetError, match="at capacity"):
+            await admit(links.gateway, "cam-2", "echo", 1)
+        lease = Lease(stored["session"], 1)
+        async with links.worker.attach(lease) as back, links.gateway.attach(lease) as front:
+            assert [await back.receive(), await front.receive()] == [EVENTS_V1[0], EVENTS_V1[9]]
+
+
+async def test_a_version_1_checkpoint_of_hooks_keeps_windows_question_and_events():
+    seen = e.Visual("video", segment_id="c", payload_json=b'{"gate": {"open": 1, "event_id": 7}}')
+    async with (
+        loaded(VisionModel, adapter="tests.support.hooks:obedient") as model,
+        call(model, sample("vision-hooks-v1.msgpack")) as session,
+    ):
+        assert await session.settle(seen) == ["why?:a,b"]
+
+
+@pytest.mark.slow
+async def test_a_version_1_checkpoint_of_smolvlm_keeps_the_known_scene():
+    async with (
+        loaded(VisionModel, model=CPU_DEFAULT, window_size=1, max_new_tokens=2) as model,
+        call(model, sample("vision-smolvlm-v1.msgpack")) as session,
+    ):
+        assert await session.settle(e.Visual("image", saved(plain("red")))) == []
+        assert len(await session.settle(e.Visual("image", saved(plain("blue"))))) == 1
