@@ -17,15 +17,13 @@ from duplexfleet.tasks import wait_up_to
 from duplexfleet_gateway.auth import is_authorized
 from duplexfleet_gateway.connection import ClientGoneError, Connection
 from duplexfleet_gateway.dialects.base import Dialect
-from duplexfleet_gateway.relay import SHUTTING_DOWN, Relay
+from duplexfleet_gateway.relay import LAST_WORDS_S, SHUTTING_DOWN, Relay
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
 # Output that a client is slow to read waits in Redis, so the buffer here can be small.
 GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
-
-_LAST_WORDS_S = 1.0
 
 
 class Gateway:
@@ -47,7 +45,7 @@ class Gateway:
             await self._serve(Connection(socket), dialect)
 
     async def _serve(self, connection: Connection, dialect: Dialect) -> None:
-        relay = Relay(connection, dialect, self.settings)
+        relay = Relay(connection, dialect, self.settings, self._stop)
         try:
             if self.is_draining:
                 raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
@@ -60,7 +58,7 @@ class Gateway:
             return
         async with self.link.attach(lease) as channel:
             channel.post(request.opening)
-            error = await relay.run(channel, self._stop)
+            error = await relay.run(channel)
         if error is not None:
             log.info("session %s ended: %s", session_id, error.code)
         await relay.close(error, admitted=True)
@@ -73,7 +71,7 @@ class Gateway:
     async def end_sessions(self) -> None:
         self.is_draining = True
         self._stop.set()
-        await wait_up_to(self._no_connections, _LAST_WORDS_S)
+        await wait_up_to(self._no_connections, LAST_WORDS_S)
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The relay: it carries one session between a client's socket and its channel, on any route."""
 
 import asyncio
-import contextlib
 import logging
 from time import monotonic
 
@@ -24,82 +23,110 @@ _ENDINGS = {
 }
 # Long enough for a client that had stopped reading to come back and learn why it was closed.
 _FAREWELL_S = 60.0
-_MAX_UNSENT_COMPLAINTS = 64
+LAST_WORDS_S = 1.0  # The same, when the gateway is stopping.
+_SLOT_RELEASE_S = 5.0
+_MAX_UNSENT_COMPLAINTS = 1024
 
 
 class Relay:
-    def __init__(self, connection: Connection, dialect: Dialect, settings: GatewaySettings) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        dialect: Dialect,
+        settings: GatewaySettings,
+        stop: asyncio.Event,
+    ) -> None:
         self._connection = connection
         self._dialect = dialect
         self._settings = settings
-        self._activity = Activity(
-            settings.idle_timeout_s, settings.slow_client_timeout_s, monotonic()
-        )
+        self._stop = stop
+        now = monotonic()
+        self._activity = Activity(settings.idle_timeout_s, settings.slow_client_timeout_s, now)
+        self._rate = MessageRate(settings.max_message_rate, now)
+        self._has_finished = False
         self._opened = asyncio.Event()
         self._turn_to_send = asyncio.Lock()
         self._complaints: asyncio.Queue[Error] = asyncio.Queue(_MAX_UNSENT_COMPLAINTS)
 
-    async def run(self, channel: Channel[Input, Output], stop: asyncio.Event) -> Error | None:
+    async def run(self, channel: Channel[Input, Output]) -> Error | None:
         """Relay until the session ends, and return why, unless it ended well."""
-        return await first_of(
-            self._relay_input(channel),
-            self._relay_output(channel),
-            self._relay_complaints(),
-            self._watch(stop),
-        )
+        try:
+            return await first_of(
+                self._relay_input(channel),
+                self._relay_output(channel),
+                self._relay_complaints(),
+                self._watch(),
+            )
+        except ClientGoneError:
+            raise
+        except Exception:
+            log.exception("session %s: the relay failed", channel.lease.session)
+            return Error(Code.INTERNAL_ERROR, "the gateway failed; its log has the details")
 
     async def close(self, error: Error | None, admitted: bool) -> None:
         """Give the client the events that it is still owed, and close its socket."""
-        with contextlib.suppress(ClientGoneError, TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
-                while self._opened.is_set() and not self._complaints.empty():
-                    await self._send(self._complaints.get_nowait())
-                if error is not None:
-                    await self._send(error)
-                for index in sorted(self._activity.responses):
-                    await self._send(ResponseEnded(index, "failed", error.code if error else None))
-                await self._connection.close(*self._dialect.close_frame(error, admitted))
+
+        async def patience() -> None:
+            if await wait_up_to(self._stop, _FAREWELL_S):
+                await asyncio.sleep(LAST_WORDS_S / 2)
+
+        await first_of(self._say_farewell(error, admitted), patience())
+
+    async def _say_farewell(self, error: Error | None, admitted: bool) -> None:
+        while self._opened.is_set() and not self._complaints.empty():
+            await self._send(self._complaints.get_nowait())
+        if error is not None:
+            await self._send(error)
+        for index in sorted(self._activity.responses):
+            await self._send(ResponseEnded(index, "failed", error.code if error else None))
+        await self._connection.close(*self._dialect.close_frame(error, admitted))
 
     async def _relay_input(self, channel: Channel[Input, Output]) -> None:
-        rate = MessageRate(self._settings.max_message_rate, monotonic())
-        finished = False
         while True:
-            await channel.room()  # Until then the socket is not read, and the client has to wait.
-            frame = await self._connection.receive()
-            now = monotonic()
-            pause_s, warning = rate.count(now)
-            if not finished:  # After the end we read on only to notice a disconnect.
-                self._activity.received(now)
-                if warning is not None:
-                    await self._complaints.put(warning)
-                try:
-                    self._check_size(frame)
-                    for event in self._dialect.decode(frame):
-                        channel.post(event)
-                        finished = isinstance(event, Finish)
-                except FleetError as error:
-                    await self._complaints.put(Error.of(error))
-            del frame  # It may be megabytes, and the next one may be minutes away.
-            if pause_s:
+            if not channel.outbox.has_room and not self._has_finished:
+                self._activity.waiting_for_model(True, monotonic())
+                await channel.room()  # Until then the socket is not read, so the client waits.
+                self._activity.waiting_for_model(False, monotonic())
+            if pause_s := await self._take(await self._connection.receive(), channel):
                 await asyncio.sleep(pause_s)
 
+    async def _take(self, frame: Frame, channel: Channel[Input, Output]) -> float:
+        """Pass one frame on, and return how long to pause before the next."""
+        now = monotonic()
+        pause_s, warning = self._rate.count(now)
+        if self._has_finished:  # We read on only to notice a disconnect.
+            return pause_s
+        self._activity.received(now)
+        if warning is not None:
+            await self._complaints.put(warning)
+        try:
+            self._check_size(frame)
+            for event in self._dialect.decode(frame):
+                channel.post(event)
+                if isinstance(event, Finish):
+                    self._has_finished = True
+                    self._activity.waiting_for_model(True, now)
+        except FleetError as error:
+            await self._complaints.put(Error.of(error))
+        return pause_s
+
     async def _relay_output(self, channel: Channel[Input, Output]) -> Error | None:
-        # A worker leaves only once its slot is free. By waiting for that, we let a client that
-        # has seen its socket close count on being admitted again.
-        closed: Closed | None = None
         while True:
             try:
                 event = await channel.receive()
             except ChannelEndedError as ended:
-                return closed.error if closed else _ENDINGS[ended.ending]
+                return _ENDINGS[ended.ending]
             except EnvelopeError as error:
                 log.warning("session %s: skipped an output: %s", channel.lease.session, error)
                 continue
-            if isinstance(event, Closed):
-                closed = event
             await self._send(event)
             if isinstance(event, Opened):
                 self._opened.set()
+            elif isinstance(event, Closed):
+                # A worker leaves once the slot is free. By waiting for that, we let a client that
+                # has seen its socket close count on being admitted again.
+                await wait_up_to(channel.ended, _SLOT_RELEASE_S)
+                return event.error
 
     async def _relay_complaints(self) -> None:
         # A task of its own, so that input goes on while the client is not reading.
@@ -107,9 +134,9 @@ class Relay:
         while True:
             await self._send(await self._complaints.get())
 
-    async def _watch(self, stop: asyncio.Event) -> Error:
+    async def _watch(self) -> Error:
         while (overdue := self._activity.overdue(monotonic())) is None:
-            if await wait_up_to(stop, self._activity.next_check_s(monotonic())):
+            if await wait_up_to(self._stop, self._activity.next_check_s(monotonic())):
                 return SHUTTING_DOWN
         return overdue
 

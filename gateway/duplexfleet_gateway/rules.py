@@ -6,6 +6,7 @@ from duplexfleet.limits import MAX_OPEN_S
 
 # The worker enforces the limit on opening and says why. This covers a worker that says nothing.
 _OPEN_DEADLINE_S = MAX_OPEN_S + 10
+_MODEL_DEADLINE_S = 300
 
 
 class Activity:
@@ -18,8 +19,14 @@ class Activity:
         self._slow_client_timeout_s = slow_client_timeout_s
         self._traffic_at = now
         self._is_sending = False
+        self._waits_for_model = False
 
     def received(self, now: float) -> None:
+        self._traffic_at = now
+
+    def waiting_for_model(self, is_waiting: bool, now: float) -> None:
+        """The client's input is held back, or it has finished: the silence is not its doing."""
+        self._waits_for_model = is_waiting
         self._traffic_at = now
 
     def sending(self, now: float) -> None:
@@ -54,6 +61,9 @@ class Activity:
             return self._slow_client_timeout_s, Error(Code.SLOW_CLIENT, message)
         if not self._is_open:
             return _OPEN_DEADLINE_S, Error(Code.WORKER_LOST, "the worker did not open the session")
+        if self._waits_for_model:
+            message = f"the model neither took input nor answered for {_MODEL_DEADLINE_S} s"
+            return _MODEL_DEADLINE_S, Error(Code.MODEL_ERROR, message)
         if not self.responses:
             return self._idle_timeout_s, Error(Code.IDLE_TIMEOUT, "idle timeout")
         return None

@@ -17,6 +17,7 @@ from duplexfleet.tasks import first_of
 from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.gateway import Gateway
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_gateway.websocket import BoundedWebSocket
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
         log_config=None,
         access_log=False,
         lifespan="off",
-        ws="websockets-sansio",
+        ws=BoundedWebSocket,
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
         # Up to here an oversize message gets an `error`; beyond, the socket closes with 1009.
         ws_max_size=max(2 * settings.max_message_bytes, 32 * MIB),

@@ -118,6 +118,8 @@ class ClientSession:
         reason = closed.rcvd.reason if closed.rcvd else ""
         if self._last_error is not None and self._last_error.code == reason:
             return FleetError(reason, self._last_error.message)
+        if closed.rcvd and closed.rcvd.code == websockets.CloseCode.MESSAGE_TOO_BIG:
+            return FleetError(Code.MESSAGE_TOO_LARGE, f"the gateway closed the session: {reason}")
         code = reason if reason in set(Code) else Code.CONNECTION_LOST
         return FleetError(code, f"the session has ended ({reason or 'connection lost'})")
 
@@ -151,7 +153,7 @@ async def _open_socket(url: str, token: str | None, **query: str | None) -> Clie
             additional_headers={"Authorization": bearer} if token else None,
             compression=None,
             max_size=64 * MIB,
-            ping_timeout=None,  # A gateway that is holding back our input reads no pings either.
+            ping_timeout=330,  # Long: a gateway that holds back our input reads no pings either.
         )
     except (OSError, ValueError, websockets.WebSocketException) as error:
         if isinstance(error, websockets.InvalidStatus) and error.response.status_code == 403:

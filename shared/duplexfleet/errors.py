@@ -28,6 +28,7 @@ class Code(StrEnum):
     # The session is over, or could not start.
     CONNECTION_LOST = "connection_lost"
     IDLE_TIMEOUT = "idle_timeout"
+    INTERNAL_ERROR = "internal_error"
     MODEL_ERROR = "model_error"
     REDIS_UNAVAILABLE = "redis_unavailable"
     SHUTTING_DOWN = "shutting_down"

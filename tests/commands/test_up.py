@@ -61,6 +61,7 @@ def test_ctrl_c_during_warm_up_leaves_no_child_behind(tmp_path):
         assert launcher.wait() == 0
         assert_gone(children)
     assert "Ready" not in launcher.log
+    assert "exited" not in launcher.log
 
 
 def test_a_worker_that_cannot_start_stops_everything(tmp_path):

@@ -174,3 +174,21 @@ async def test_callers_that_outlast_a_drain_are_told_why(fleet):
             assert_lost(wire, await wire.rest(), "shutting_down")
             assert wire.socket.close_code == 1012
         assert stopped.wait() == 0
+
+
+def test_an_idle_worker_stops_on_sigterm_even_without_redis(disposable_fleet):
+    worker = disposable_fleet.worker("echo", "--drain-timeout", 3600)
+    disposable_fleet.redis.signal(signal.SIGKILL)
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 0
+
+
+async def test_a_gateway_stops_cleanly_while_a_client_is_not_reading(fleet):
+    fleet.worker(*PROBE)
+    gateway = fleet.gateway()
+    async with dial(gateway, model="probe") as wire:
+        wire.socket.transport.pause_reading()
+        await wire.say("pour 200 250000")
+        await eventually(lambda: any(fleet.redis.client.xlen(k) > 600 for k in fleet.keys("*:out")))
+        gateway.signal(signal.SIGINT)
+        assert gateway.wait() == 0

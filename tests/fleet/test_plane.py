@@ -68,7 +68,7 @@ async def test_a_lapsed_lease_is_neither_honoured_nor_revived(fleet):
     async with linked(fleet) as links, session(links) as (front, back):
         fleet.redis.client.hset(links.worker.keys("session", back.lease.session), "worker_until", 1)
         back.post(Text("too late"))
-        await asyncio.gather(front.ended(), back.ended())
+        await asyncio.gather(front.ended.wait(), back.ended.wait())
         assert (front.ending, back.ending) == (Ending.PEER_LEFT, Ending.LEASE_LOST)
         assert fleet.keys("session:*:out") == []
 
@@ -156,3 +156,13 @@ async def test_a_thousand_reads_cancelled_at_random_never_get_anothers_data(flee
         await asyncio.gather(*(reader(pipe, number) for number in range(50)))
     assert outcomes.count(None) >= 1000
     assert set(outcomes) == {None, True}
+
+
+async def test_a_backlog_that_nobody_will_read_is_deleted_at_once(fleet):
+    async with linked(fleet) as links, session(links) as (front, back):
+        for _ in range(200):
+            front.post(Text("unread"))
+            back.post(Delta(1, Text("unread")))
+        await asyncio.gather(front.flush(), back.flush())
+    streams = fleet.keys("session:*:in") + fleet.keys("session:*:out")
+    assert list(map(fleet.redis.client.xlen, streams)) == [32, 32]

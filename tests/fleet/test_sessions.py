@@ -78,11 +78,21 @@ async def test_a_bad_event_gets_a_named_error_and_the_session_goes_on(gateway, f
         assert spoken(await wire.finish()) == "still here"
 
 
-async def test_a_message_far_over_the_limit_closes_the_socket(gateway):
+@pytest.mark.parametrize(
+    ("raw", "close_code"),
+    [
+        (b"\x81\xff" + (2**40).to_bytes(8) + bytes(4), 1009),
+        (b"\x81\x81" + bytes(4) + b"\xff", 1007),
+        (b"\x01\x80" + bytes(4) + (b"\x00\x80" + bytes(4)) * 70_000, 1006),
+    ],
+    ids=["far over the size limit", "not UTF-8", "endless fragments"],
+)
+async def test_a_breach_of_websocket_itself_closes_the_socket(gateway, raw, close_code):
     async with dial(gateway, model="echo") as wire:
-        wire.socket.transport.write(b"\x81\xff" + (2**40).to_bytes(8) + bytes(4))
+        await (await wire.socket.ping())
+        wire.socket.transport.write(raw)
         await wire.rest()
-        assert wire.socket.close_code == 1009
+        assert wire.socket.close_code == close_code
 
 
 async def test_a_flood_is_named_once_and_slowed_but_loses_nothing(module_fleet, gateway):

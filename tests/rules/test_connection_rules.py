@@ -42,6 +42,17 @@ def test_a_client_that_uploads_before_it_reads_is_not_slow():
     assert activity.overdue(130).code == "slow_client"
 
 
+def test_a_client_that_waits_for_the_model_is_not_idle_but_does_not_wait_for_ever():
+    activity = Activity(idle_timeout_s=1, slow_client_timeout_s=30, now=0)
+    send(activity, Opened("s", "m", (), (), False), 0)
+    send(activity, ResponseStarted(1), 0)
+    activity.waiting_for_model(True, 0)
+    assert activity.overdue(299) is None
+    assert activity.overdue(300).code == "model_error"
+    send(activity, ResponseEnded(1, "completed"), 0)
+    assert activity.overdue(299) is None
+
+
 def test_a_session_that_is_still_opening_is_not_idle_but_has_a_deadline():
     activity = Activity(idle_timeout_s=1, slow_client_timeout_s=30, now=0)
     assert activity.overdue(10) is None

@@ -11,6 +11,8 @@ from duplexfleet import envelope
 from duplexfleet.events import (
     Cancel,
     Closed,
+    Custom,
+    Delta,
     Error,
     Finish,
     NothingToCancel,
@@ -72,6 +74,8 @@ class Unruly(Model, Adapter):
         match event:
             case Text("raise"):
                 raise RuntimeError
+            case Text("escape"):
+                raise asyncio.CancelledError
             case Text("manual"):
                 self.session.spawn(self.nag(self.session.begin_response()))
             case Text("twice"):
@@ -96,6 +100,8 @@ class Unruly(Model, Adapter):
                     if manner != "deaf":
                         raise
                 yield Text("word")
+            if manner == "not JSON":
+                yield Custom("x", {None: 1})
             if manner == "fail":
                 raise RuntimeError
             if manner == "abandon":
@@ -104,7 +110,9 @@ class Unruly(Model, Adapter):
             self.running -= 1
 
 
-MANNERS = st.sampled_from(["polite", "deaf", "fail", "abandon", "manual", "twice", "raise"])
+MANNERS = st.sampled_from(
+    ["polite", "deaf", "fail", "abandon", "manual", "twice", "raise", "escape", "not JSON"]
+)
 
 
 @given(st.lists(MANNERS.map(Text) | st.just(Cancel()) | st.integers(1, 12), max_size=25))
@@ -115,6 +123,7 @@ async def test_the_session_rules_hold_whatever_the_model_does(steps):
     assert output[-1] == Closed()
     assert_well_formed(output)
     assert model.running == 0
+    assert all(isinstance(delta.content, Text) for delta in output.of(Delta))
     cancelled = [e for e in output.of(ResponseEnded) if e.status == "cancelled"]
     unanswered = steps.count(Cancel()) - len(output.of(NothingToCancel))
     assert bool(unanswered) <= bool(cancelled)

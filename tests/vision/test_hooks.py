@@ -152,3 +152,19 @@ async def test_frames_at_twice_the_models_pace_for_minutes_keep_memory_flat(monk
     skipped = sum(event.count for event in session.output.of(Dropped))
     assert skipped + len(examined) == 1200 - 3
     assert skipped > 500
+
+
+async def test_a_hook_that_hangs_times_out_and_takes_only_its_share_of_threads(monkeypatch):
+    monkeypatch.setattr("duplexfleet_workers.models.vision.hooks.HOOK_TIMEOUT_S", 0.05)
+    may_return, calls = threading.Event(), []
+    async with hooked(generate=lambda *_: calls.append(1) or may_return.wait()) as session:
+        try:
+            for _ in range(6):
+                assert await session.settle(WINDOW if not calls else Cancel(), Text("?")) == []
+            stopping = asyncio.create_task(session.session.stop_work())
+            assert not (await asyncio.wait([stopping], timeout=0.05))[0]
+        finally:
+            may_return.set()
+        await stopping
+    assert len(calls) == 3
+    assert [error.code for error in session.output.of(Error)] == ["response_failed"] * 6

@@ -61,9 +61,10 @@ async def _run(plan: FleetPlan) -> None:
     fleet = LocalFleet(plan)
     async with contextlib.AsyncExitStack() as stack:
         await first_of(stack.enter_async_context(fleet.started()), shutdown.requested.wait())
-        if not shutdown.requested.is_set():
-            models = ", ".join(fleet.models)
-            print(f"Ready: connect to {fleet.url}/v1/mage-vl/duplex (models: {models})", flush=True)
+        if shutdown.requested.is_set():
+            return
+        models = ", ".join(fleet.models)
+        print(f"Ready: connect to {fleet.url}/v1/mage-vl/duplex (models: {models})", flush=True)
         await first_of(fleet.keep_running(), shutdown.requested.wait())
         if not shutdown.urgent.is_set():
             await first_of(fleet.drain(), shutdown.urgent.wait())

@@ -125,6 +125,7 @@ class LocalFleet:
         while True:
             await child.exited()
             log.warning("%s exited with status %s; starting it again", child.label, child.status)
+            await child.stop(signal.SIGKILL, 0)  # For whatever it had started.
             await asyncio.sleep(_RESTART_PAUSE_S)
             child.start()
 

@@ -48,6 +48,9 @@ def open_clip(data: bytes, limits: ClipLimits = SERVER_LIMITS) -> Iterator["Clip
     options = {
         "format_whitelist": _DEMUXERS,
         "protocol_whitelist": "none",
+        # Opening probes every track, by default with a decoded frame of each.
+        "max_streams": "24",
+        "skip_frame": "all",
         "max_pixels": str((limits.side_px + _SIZE_MARGIN_PX) ** 2),
     }
     try:
@@ -95,12 +98,15 @@ class Clip:
     def time_s(self, index: int) -> float:
         return float((self._stamps[index] - self._stamps[0]) * self._tick_s)
 
+    def index_at(self, time_s: float) -> int:
+        """The frame that is on show at `time_s`."""
+        return bisect.bisect_right(self._stamps, self._stamps[0] + round(time_s / self._tick_s)) - 1
+
     def sample(self, max_frames: int, target_fps: float) -> list[int]:
         """Indices of evenly spaced frames. The last is always among them: it is the present."""
         count = min(max_frames, math.ceil(self.duration_s * target_fps) + 1)
-        first, last = self._stamps[0], self._stamps[-1]
-        stamps = (last - (last - first) * step // max(count - 1, 1) for step in range(count))
-        return sorted({bisect.bisect_right(self._stamps, stamp) - 1 for stamp in stamps})
+        step_s = self.duration_s / max(count - 1, 1)
+        return sorted({self.index_at(self.duration_s - n * step_s) for n in range(count)})
 
     def frames(self, indices: Iterable[int]) -> Iterator[Image.Image]:
         """Yield the frames at the ascending `indices`, upright and with square pixels."""

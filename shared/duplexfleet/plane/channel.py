@@ -85,13 +85,13 @@ class Channel(Generic[Sent, Received]):
         self.inbox: Inbox[Received] = Inbox(side.events, side.buffer_bytes)
         self.renewed_at = time.monotonic()
         self.ending: Ending | None = None
+        self.ended = asyncio.Event()
         self.on_arrival: Callable[[Received], None] | None = None  # Sees events ahead of the queue.
         self._chores = chores
         self._reported_bytes = 0
         self._is_sealed = False
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
-        self._ended = asyncio.Event()
 
     # For the session.
 
@@ -136,9 +136,6 @@ class Channel(Generic[Sent, Received]):
             raise event
         return event
 
-    async def ended(self) -> None:
-        await self._ended.wait()
-
     # For the link.
 
     def offer(self, seq: int, entry: bytes) -> None:
@@ -168,7 +165,7 @@ class Channel(Generic[Sent, Received]):
             self.ending = ending
         self.seal()
         self.outbox.unsent.clear()
-        for event in (self._readable, self._writable, self._ended):
+        for event in (self._readable, self._writable, self.ended):
             event.set()
 
     def _fetch_if_behind(self) -> None:

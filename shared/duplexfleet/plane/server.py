@@ -31,6 +31,7 @@ class RedisServer:
             "socket_connect_timeout": TIMEOUT_S,
             "retry": Retry(NoBackoff(), 0),
             "protocol": 2,
+            "decode_responses": False,
         }
         self._sentinels: Sentinel | None = None
         try:
@@ -40,6 +41,7 @@ class RedisServer:
                 self._pool: ConnectionPool = self._sentinel_pool(url, options)
             else:
                 self._pool = ConnectionPool.from_url(url, **options)
+            self._pool.connection_kwargs.update(options)  # The URL must not override them.
             self.connection()
         except (ValueError, TypeError, RedisError):
             raise SetupError(

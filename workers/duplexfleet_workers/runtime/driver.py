@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 from concurrent.futures import Executor
+from typing import TypeVar
 
 from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code, FleetError
@@ -24,6 +26,8 @@ from duplexfleet.tasks import first_of
 from duplexfleet_workers.runtime.seam import Adapter, Model
 from duplexfleet_workers.runtime.session import Session, explain
 
+T = TypeVar("T")
+
 _SHUTTING_DOWN = Error(Code.SHUTTING_DOWN, "the worker is shutting down; connect again")
 
 
@@ -35,6 +39,7 @@ class Driver:
         self._session: Session | None = None
         self._adapter: Adapter | None = None
         self._cancels_answered = 0
+        self._has_finished = False
 
     async def run(self, stop: asyncio.Event) -> None:
         """Returns only when nothing of the session is running any more."""
@@ -43,20 +48,27 @@ class Driver:
             await stop.wait()
             return _SHUTTING_DOWN
 
+        async def abandoned() -> None:
+            await self._channel.ended.wait()
+
         error = None
         with contextlib.suppress(ChannelEndedError):
-            error = await first_of(self._serve(), self._channel.ended(), stopped())
+            error = await first_of(self._serve(), abandoned(), stopped())
         # The gateway gives each response that is still open its terminal event.
         self._channel.post(Closed(error))
         self._channel.seal()
         if self._session is not None:
-            await self._session.stop_work()
-        if self._adapter is not None:
-            try:
-                await self._adapter.close()
-            except Exception as failure:
-                explain(failure, self._channel.lease.session, Code.MODEL_ERROR, "closing failed")
+            await self._close(self._session)
         await self._channel.flush()
+
+    async def _close(self, session: Session) -> None:
+        await session.stop_work()
+        try:
+            if self._adapter is not None:
+                await _guarded(self._adapter.close())
+        except Exception as error:
+            explain(error, session.id, Code.MODEL_ERROR, "closing failed")
+        await session.stop_work()
 
     async def _serve(self) -> Error | None:
         try:
@@ -76,7 +88,7 @@ class Driver:
             raise FleetError(Code.INVALID_EVENT, "the first input must open the session")
         outlet = _GreetingFirst(self._channel)
         self._session = session = Session(opening.session_id, outlet, self._threads)
-        self._adapter = adapter = await self._model.open(session)
+        self._adapter = adapter = await _guarded(self._model.open(session))
         spec = self._model.spec
         outputs = adapter.output_modalities or spec.output_modalities
         outlet.greet(Opened(session.id, spec.id, spec.input_modalities, outputs, spec.proactive))
@@ -89,12 +101,10 @@ class Driver:
             self._cancels_answered += 1
 
     async def _feed(self, session: Session, adapter: Adapter) -> None:
-        event = None
-        while not isinstance(event, Finish):
+        while not self._has_finished:
             await self._channel.room()  # Every input may cause output, an error at least.
             try:
-                event = await self._channel.receive()
-                await self._dispatch(event, session, adapter)
+                await _guarded(self._dispatch(await self._channel.receive(), session, adapter))
             except ChannelEndedError:
                 raise
             except EnvelopeError:
@@ -106,6 +116,7 @@ class Driver:
 
     async def _dispatch(self, event: Input, session: Session, adapter: Adapter) -> None:
         if isinstance(event, Finish):
+            self._has_finished = True
             await adapter.finish()
             return
         if isinstance(event, Media) and event.modality not in self._model.spec.input_modalities:
@@ -118,6 +129,17 @@ class Driver:
             elif not cancelled:
                 self._channel.post(NothingToCancel())
         await adapter.handle(event)
+
+
+async def _guarded(call: Awaitable[T]) -> T:
+    """A model that awaits a task that it has cancelled has failed; it has not cancelled us."""
+    try:
+        return await call
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task is not None and task.cancelling():
+            raise
+        raise RuntimeError("the model let a cancellation escape") from error
 
 
 class _GreetingFirst:

@@ -7,9 +7,12 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Executor
 from typing import Any, Protocol, TypeVar
 
+from msgspec import json
+
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
     Content,
+    Custom,
     Delta,
     Dropped,
     Error,
@@ -23,6 +26,8 @@ from duplexfleet.tasks import see_through, stop
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+THREADS_PER_SESSION = 3
 
 
 class Outlet(Protocol):
@@ -59,6 +64,8 @@ class Response:
 
     async def send(self, content: Content) -> None:
         """Waits while the client is too far behind, which pauses whatever produces the content."""
+        if isinstance(content, Custom):  # Here, what JSON cannot hold fails only its producer.
+            content = Custom(content.modality, json.decode(json.encode(content.data)))
         await self._outlet.room()
         if self.is_open:
             self._outlet.post(Delta(self.index, content))
@@ -83,6 +90,8 @@ class Session:
         self.id = session_id
         self._outlet = outlet
         self._threads = threads
+        self._free_threads = asyncio.Semaphore(THREADS_PER_SESSION)
+        self._on_threads: set[asyncio.Future[Any]] = set()
         self._latest_index = 0
         self._responses: set[Response] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -119,9 +128,16 @@ class Session:
         return task
 
     async def run_blocking(self, function: Callable[..., T], *args: object) -> T:
-        """Call `function` on a helper thread. It is for work beside the model's, like decoding."""
-        loop = asyncio.get_running_loop()
-        return await see_through(loop.run_in_executor(self._threads, function, *args))
+        """Call `function` on a helper thread. It is for work beside the model's, like decoding.
+
+        A cancelled caller returns at once, but the session's slot stays taken until the call ends.
+        """
+        await self._free_threads.acquire()
+        work = asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+        self._on_threads.add(work)
+        work.add_done_callback(self._on_threads.discard)
+        work.add_done_callback(lambda _: self._free_threads.release())
+        return await asyncio.shield(work)
 
     # For the runtime.
 
@@ -137,24 +153,25 @@ class Session:
             await response.ended()
 
     async def stop_work(self) -> None:
-        while self._tasks:  # A task may start another on its way out.
-            await stop(self._tasks)
+        # A task may start another on its way out.
+        while running := [task for task in self._tasks if not task.done()]:
+            await stop(running)
+        await see_through(asyncio.gather(*self._on_threads, return_exceptions=True))
 
     async def _stream(self, response: Response, contents: AsyncGenerator[Content, None]) -> None:
+        status: ResponseStatus = "failed"
         try:
             async with contextlib.aclosing(contents):
                 async for content in contents:
                     await response.send(content)
                     await asyncio.sleep(0)  # A generator that never waits must not hold the loop.
+            status = "completed"
         except Exception as error:
             event = explain(error, self.id, Code.RESPONSE_FAILED, "response failed")
             if response.is_open:
                 self._outlet.post(event)
-            response.end("failed", event.code)
-        else:
-            response.end()
         finally:
-            response.end("failed")  # Reached with the response open only if its task was stopped.
+            response.end(status)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

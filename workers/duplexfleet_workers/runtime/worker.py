@@ -16,11 +16,10 @@ from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.driver import Driver
 from duplexfleet_workers.runtime.seam import Model
+from duplexfleet_workers.runtime.session import THREADS_PER_SESSION
 from duplexfleet_workers.runtime.settings import ModelSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
-
-_THREADS_PER_SLOT = 3  # Started on demand. With a share each, no session waits for another's.
 
 
 def worker_side(settings: WorkerSettings) -> Side:
@@ -45,7 +44,8 @@ class Worker:
         self._slots = settings.slots or model.spec.default_slots
         self._step_timeout_s = settings.step_timeout_s or model.spec.step_timeout_s
         self._details = registry.Details(model.spec.description)
-        self._threads = ThreadPoolExecutor(self._slots * _THREADS_PER_SLOT, "helper")
+        # Started on demand. With a share each, no session waits for another's thread.
+        self._threads = ThreadPoolExecutor(self._slots * THREADS_PER_SESSION, "helper")
         self._free_slots = asyncio.Semaphore(self._slots)
         self._channels: set[Channel[Output, Input]] = set()
         self._sessions: set[asyncio.Task[None]] = set()
@@ -84,9 +84,12 @@ class Worker:
             if is_stuck and not was_stuck:
                 log.error("a step has run for %g s: giving up all sessions", self._step_timeout_s)
             was_stuck = is_stuck
+            told_to_drain = self._is_draining  # Once Redis has heard that, no more offers come.
             if not is_stuck:
                 with contextlib.suppress(RedisUnavailableError):
                     taken = await self._claim(taken)
+            if told_to_drain and not self._sessions:
+                self._drained.set()
             await wait_up_to(self._link.offered, self._link.beat_s)
 
     async def _claim(self, taken: list[Lease]) -> list[Lease]:
@@ -100,8 +103,6 @@ class Worker:
             task = asyncio.create_task(self._serve_session(lease))
             self._sessions.add(task)
             task.add_done_callback(self._reap)
-        if not accepting and not self._sessions:
-            self._drained.set()
         return offers
 
     async def _serve_session(self, lease: Lease) -> None:

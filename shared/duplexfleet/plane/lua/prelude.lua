@@ -1,6 +1,7 @@
 -- Shared by every script. A session has two sides, 'gateway' and 'worker', with the same fields.
 
 local KEEP_MS = 60000
+local HISTORY_ENTRIES = 32 -- Left in a stream behind its reader, for an operator to look at.
 local PEER = { gateway = 'worker', worker = 'gateway' }
 local STREAM_KEY = { gateway = input_key, worker = output_key }
 

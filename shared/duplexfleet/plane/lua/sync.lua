@@ -4,7 +4,6 @@
 
 local side, lease_until = ARGV[2], now + ARGV[3]
 local peer = PEER[side]
-local HISTORY_ENTRIES = 32 -- Left behind the reader, for an operator to look at.
 
 local function sync(id, fence, read)
   local key = session_key(id)

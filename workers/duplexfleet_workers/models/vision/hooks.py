@@ -182,7 +182,8 @@ class HookViewer(Viewer[Window]):
             if inspect.isasyncgen(iterator):
                 await iterator.aclose()
             elif inspect.isgenerator(iterator):
-                await self._session.run_blocking(iterator.close)
+                with contextlib.suppress(ValueError):  # Still running; it closes when dropped.
+                    await self._session.run_blocking(iterator.close)
 
 
 async def _call(session: Session, hook: Any, *args: object) -> Any:
@@ -218,5 +219,4 @@ def _as_content(chunk: Any, default_modality: str) -> Content:
         modality, data = str(chunk.modality), chunk.data
     if modality == "text" and isinstance(data, str):
         return Text(data)
-    # Converted here, so that a value that JSON cannot hold fails this response and nothing else.
-    return Custom(modality, msgspec.to_builtins(data, str_keys=True))
+    return Custom(modality, data)
