@@ -49,4 +49,6 @@ def test_the_client_example_runs(fleet, tmp_path):
     assert "ws://127.0.0.1:8090" in example
     clip([plain("white")], path=tmp_path / "clip.mp4")
     example = example.replace("ws://127.0.0.1:8090", fleet.gateway().url)
-    assert run("-c", example, command=sys.executable, cwd=tmp_path).stdout == "Brightness is 100%.\n"
+    assert (
+        run("-c", example, command=sys.executable, cwd=tmp_path).stdout == "Brightness is 100%.\n"
+    )

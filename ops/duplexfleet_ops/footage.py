@@ -10,13 +10,16 @@ from pathlib import Path
 from PIL import Image
 
 from duplexfleet.errors import SetupError
+from duplexfleet.limits import MAX_CLIP_S, MAX_MESSAGE_BYTES
 from duplexfleet.media.clips import Clip, ClipLimits, open_clip
 from duplexfleet.media.encoding import encode_jpeg, encode_mp4
 from duplexfleet.media.pictures import decode_picture, is_picture
 
 _MAX_SIDE_PX = 1280
+_MAX_FILE_BYTES = MAX_MESSAGE_BYTES // 2  # It grows by a third as base64.
 _SUMMARY_FRAMES = 32
-_LIVE_FPS = 8
+_FRAMES_PER_WINDOW = 8
+_WINDOWS_TO_START_A_GATE = 4  # A shorter clip's last frame is held for that long.
 # The file is the user's own, and what is sent of it is small.
 _OWN_FILE = ClipLimits(side_px=16_384, duration_s=math.inf, packets=math.inf, decoding_s=math.inf)
 
@@ -44,11 +47,11 @@ def as_picture(data: bytes) -> bytes | None:
 
 
 def summary(data: bytes) -> bytes:
-    """One window that spans the whole clip."""
+    """One window that spans the whole clip. A long one is sped up to fit the server's limit."""
     with open_clip(data, _OWN_FILE) as clip:
         indices = clip.sample(_SUMMARY_FRAMES, target_fps=2)
-        fps = (len(indices) - 1) / clip.duration_s if len(indices) > 1 else 1.0
-        return encode_mp4(map(_shrunk, clip.frames(indices)), fps)
+        fps = max(len(indices) - 1, 1) / (min(clip.duration_s, MAX_CLIP_S / 2) or 1)
+        return _fitted([_shrunk(frame) for frame in clip.frames(indices)], fps)
 
 
 @contextlib.contextmanager
@@ -59,13 +62,22 @@ def live_windows(data: bytes, window_s: float) -> Iterator[tuple[float, Iterator
 
 
 def _cuts(clip: Clip, window_s: float) -> Iterator[Cut]:
-    indices = clip.sample(len(clip), _LIVE_FPS)
-    pictures = zip(indices, clip.frames(indices), strict=True)
-    for _, window in itertools.groupby(pictures, lambda p: clip.time_s(p[0]) // window_s):
-        shown = [(index, _shrunk(picture)) for index, picture in window]
-        yield Cut(encode_mp4((p for _, p in shown), _LIVE_FPS), clip.time_s(shown[-1][0]))
+    # By the clock, not by frames: a screen recording has none while nothing changes.
+    windows = max(math.floor(clip.duration_s / window_s) + 1, _WINDOWS_TO_START_A_GATE)
+    step_s = window_s / _FRAMES_PER_WINDOW
+    ticks = range(1, windows * _FRAMES_PER_WINDOW + 1)
+    pictures = map(_shrunk, clip.frames(clip.index_at((tick - 0.01) * step_s) for tick in ticks))
+    for number in range(1, windows + 1):
+        frames = list(itertools.islice(pictures, _FRAMES_PER_WINDOW))
+        yield Cut(_fitted(frames, 1 / step_s), min(number * window_s, clip.duration_s))
 
 
-def _shrunk(picture: Image.Image) -> Image.Image:
-    picture.thumbnail((_MAX_SIDE_PX, _MAX_SIDE_PX), Image.Resampling.LANCZOS)
+def _fitted(frames: list[Image.Image], fps: float) -> bytes:
+    while len(file := encode_mp4(frames, fps)) > _MAX_FILE_BYTES:
+        frames = [_shrunk(frame, max(frame.size) * 2 // 3) for frame in frames]
+    return file
+
+
+def _shrunk(picture: Image.Image, side_px: int = _MAX_SIDE_PX) -> Image.Image:
+    picture.thumbnail((side_px, side_px), Image.Resampling.LANCZOS)
     return picture

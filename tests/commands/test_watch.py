@@ -1,5 +1,7 @@
 """`duplexfleet watch`, with the example's hooks in the place of a model."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -35,10 +37,11 @@ def watch(url, tmp_path):
     [
         clip([BLACK] * 8 + [WHITE]),
         clip([WHITE]),
+        clip([WHITE] * 30, fps=Fraction(1, 60)),
         clip([plain("white", (65, 49))] * 3, container="webm", codec="libvpx", live=True),
         saved(plain("white", (6000, 300)), "JPEG"),
     ],
-    ids=["MP4", "one frame", "odd WebM", "panorama"],
+    ids=["MP4", "one frame", "half an hour", "odd WebM", "panorama"],
 )
 def test_the_answer_alone_goes_to_standard_output(watch, data):
     result = watch(data, "--ask", "How bright?")
@@ -47,13 +50,18 @@ def test_the_answer_alone_goes_to_standard_output(watch, data):
 
 
 def test_a_file_over_the_message_limit_works(watch):
-    static = np.random.default_rng(0).integers(0, 256, (8, 720, 1280, 3), np.uint8)
+    static = np.random.default_rng(0).integers(0, 256, (16, 720, 1280, 3), np.uint8)
     data = clip([Image.fromarray(frame) for frame in static], fps=2, codec_options={"crf": "0"})
     assert len(data) > MAX_MESSAGE_BYTES
     assert watch(data, "--ask", "How bright?").stdout in (
         "Brightness is 49%.\n",
         "Brightness is 50%.\n",
     )
+
+
+def test_a_slide_that_stays_up_without_new_frames_is_played_for_its_whole_time(watch):
+    slides = clip([WHITE, BLACK, WHITE, BLACK], fps=Fraction(1, 3))
+    assert watch(slides, "--speed", 10).stdout.count("gone dark") == 2
 
 
 def test_without_a_question_the_video_is_played_and_remarks_are_written(watch, tmp_path):

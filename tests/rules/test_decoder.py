@@ -97,6 +97,16 @@ def test_answers_go_on_while_a_long_prompt_is_read(pair):
         assert (len(tokens), joined) == (1, [])
 
 
+def test_a_short_question_overtakes_a_long_prompt_and_the_cache_shrinks_after_it(pair):
+    decoder = Decoder(pair.ours.model, pair.ours.lm_head, stop_tokens=[], slice_tokens=16)
+    long, short = Generation([[7] * 300], 4), Generation([[5] * 9], 12)
+    decoder.step([long])
+    assert [len(tokens) for tokens, _ in decoder.step([long, short])] == [0, 1]
+    before = decoder._cache.store.numel()
+    decoder.step([short])
+    assert decoder._cache.store.numel() == before // 4
+
+
 def test_a_bad_prompt_fails_alone_and_leaves_nothing_for_the_next(pair):
     good, later = Generation([[5, 6, 7]], 12), Generation([[9]], 12)
     too_long, wrong_width = Generation([[5] * 400], 1), Generation([torch.zeros(3, 7)], 1)

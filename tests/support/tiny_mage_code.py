@@ -22,6 +22,7 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 WIDTH, PATCH, MERGED = 32, 16, 4
+CODEC = 16, 150_000, 150_000
 
 
 class TinyMageConfig(PreTrainedConfig):
@@ -152,10 +153,10 @@ class TinyMageProcessor:
             ) as container:  # Blind to rotation, as many readers are.
                 timed = [(frame.time, frame.to_image()) for frame in container.decode(video=0)]
             if video_backend == "codec":
-                assert options == {
-                    "codec_config": {"patch": 16, "max_pixels": 150_000},
-                    "max_pixels": 150_000,
-                }
+                config = options["codec_config"]
+                assert (config["patch"], config["max_pixels"], options["max_pixels"]) == CODEC
+                assert len(timed) >= 8
+                (config["cache_root"] / "canvas.jpg").touch()
                 timed = timed[-1:]
             else:
                 assert options["target_fps"] > 0

@@ -70,14 +70,32 @@ async def test_answers_equal_generate_alone_and_in_a_batch(folder, stock):
         assert await asyncio.gather(*(answer(model, *events) for events in calls)) == expected
 
 
-async def test_the_codec_backend_gets_its_options(folder, stock):
-    pixels = {"max_pixels": 150_000}
-    options = {"video_backend": "codec", "codec_config": {"patch": 16} | pixels} | pixels
-    expected = stock([clip(BRIGHT)], "What?", **options)
-    assert expected != stock([clip(BRIGHT)], "What?")
+async def test_the_codec_backend_gets_its_options_and_leaves_no_files(
+    folder, stock, tmp_path, monkeypatch
+):
+    config = {"patch": 16, "max_pixels": 150_000, "cache_root": tmp_path}
+    options = {"video_backend": "codec", "codec_config": config, "max_pixels": 150_000}
+    expected = stock([clip(BRIGHT * 3)], "What?", **options)
+    assert expected != stock([clip(BRIGHT * 3)], "What?")
+    (scratch := tmp_path / "scratch").mkdir()
     async with mage(folder, video_backend="codec") as model:
+        monkeypatch.setattr("tempfile.tempdir", str(scratch))
         await model.warm_up()
-        assert await answer(model, video(BRIGHT), Text("What?")) == [expected]
+        assert await answer(model, video(BRIGHT * 3), Text("What?")) == [expected]
+        too_short = await answer(model, video(BRIGHT), Text("What?"))
+    assert too_short == [stock([clip(BRIGHT)], "What?")]
+    assert list(scratch.iterdir()) == []
+
+
+async def test_a_window_that_the_processor_cannot_read_spoils_no_other(folder, stock):
+    damaged = bytearray(clip([footage.noisy(DARK[0], seed, 40) for seed in range(12)]))
+    middle = damaged.index(b"moov") * 2 // 3
+    damaged[middle : middle + 2000] = b"\xff" * 2000
+    async with mage(folder, window_size=2) as model, call(model) as session:
+        assert await session.settle(Visual("video", bytes(damaged)), Text("What?")) == []
+        assert await session.settle(video(DARK), Text("What?")) == [stock([clip(DARK)], "What?")]
+    (error,) = session.output.of(Error)
+    assert error.message == "the model cannot read the newest clip"
 
 
 async def test_its_own_gate_opens_once_and_each_window_is_encoded_once(folder, stock):

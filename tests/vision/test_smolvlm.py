@@ -109,9 +109,29 @@ async def test_a_change_that_comes_and_goes_within_a_clip_is_noticed(model):
 async def test_a_question_is_about_the_present_but_sees_the_recent_windows(model):
     async with call(model) as session:
         await session.settle(image(word("STOP")), image(word("EXIT")), Text(QUESTION))
-        now, earlier = await session.settle(image(circle()), Text("What word was shown?"))
-    assert "EXIT" in now
-    assert "EXIT" in earlier or "STOP" in earlier
+        await session.feed(image(circle()), image(circle()))
+        now, earlier = await session.settle(Text("What word was shown?"))
+    assert ("EXIT" in now, "STOP" in now) == (True, False)
+    assert "EXIT" in earlier
+
+
+async def test_a_clip_is_seen_in_its_own_order(model):
+    words = Visual("video", clip([word("STOP"), word("EXIT")], fps=1))
+    async with call(model) as session:
+        (answer,) = await session.settle(words, Text("What is the first word shown?"))
+    assert "STOP" in answer
+
+
+async def test_a_question_sees_a_change_too_small_for_the_gate(model):
+    def sign(text):
+        picture = footage.plain("white", (1280, 720))
+        picture.paste(word(text, (200, 100)), (540, 310))
+        return image(picture)
+
+    async with call(model) as session:
+        assert await session.settle(sign("Gate 6"), *[sign("Gate 8")] * 5) == []
+        assert model.encoded == []
+        assert "8" in (await session.settle(Text(QUESTION)))[0]
 
 
 async def test_a_restored_session_remembers_the_scene_that_it_last_spoke_of(model):

@@ -1,7 +1,7 @@
 """Attention over one cache with a row per sequence, plugged into transformers' own layers.
 
 A step's tokens are packed into a single sequence: one token for each row that is decoding, then a
-slice of the prompt of the row that is joining. The weights are read once for all of them, and only
+slice of the prompt of the row after them. The weights are read once for all of them, and only
 attention needs to know which token belongs to which row.
 """
 
@@ -19,30 +19,31 @@ _POSITION_BLOCK = 256
 
 
 class RowCache:
-    """Keys and values as [layer, key or value, row, head, position, channel], grown on demand."""
+    """Keys and values as [layer, key or value, row, head, position, channel], sized on demand."""
 
     def __init__(self, layers: int, heads: int, channels: int, like: Tensor) -> None:
         self.store = like.new_zeros((layers, 2, 0, heads, 0, channels))
 
-    def reserve(self, rows: int, positions: int) -> None:
+    def fit(self, rows: int, positions: int) -> None:
+        """Grow to hold this much, or shrink if that is less than half of what is held."""
         layers, _, old_rows, heads, old_positions, channels = self.store.shape
-        if rows <= old_rows and positions <= old_positions:
+        positions = -(-positions // _POSITION_BLOCK) * _POSITION_BLOCK
+        is_enough = rows <= old_rows and positions <= old_positions
+        if is_enough and old_rows * old_positions <= 2 * rows * positions:
             return
-        rows = max(rows, old_rows)
-        positions = max(-(-positions // _POSITION_BLOCK) * _POSITION_BLOCK, old_positions)
-        grown = self.store.new_zeros((layers, 2, rows, heads, positions, channels))
-        grown[:, :, :old_rows, :, :old_positions] = self.store
-        self.store = grown
+        resized = self.store.new_zeros((layers, 2, rows, heads, positions, channels))
+        kept = ..., slice(min(rows, old_rows)), slice(None), slice(min(positions, old_positions))
+        resized[*kept, :] = self.store[*kept, :]
+        self.store = resized
 
-    def move(self, source: int, target: int) -> None:
-        self.store[:, :, target] = self.store[:, :, source]
+    def swap(self, row: int, other: int) -> None:
+        self.store[:, :, [row, other]] = self.store[:, :, [other, row]]
 
-    def erase(self, first_row: int, end_row: int) -> None:
-        # A mask hides an old value from the next sequence, but not an old NaN.
-        self.store[:, :, first_row:end_row] = 0
-
-    def release(self) -> None:
-        self.store = self.store[:, :, :0, :, :0].clone()
+    def remove(self, row: int, last: int) -> None:
+        """The last row takes the place of `row`."""
+        if row != last:
+            self.store[:, :, row] = self.store[:, :, last]
+        self.store[:, :, last] = 0  # A mask would hide old values from its next user, but no NaN.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Greedy decoding of many sequences in one continuous batch."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,10 @@ class Generation:
     def prompt_tokens(self) -> int:
         return sum(len(part) for part in self.prompt)
 
+    @property
+    def max_tokens(self) -> int:
+        return self.prompt_tokens + self.max_new_tokens
+
 
 @dataclass(eq=False)
 class _Row:
@@ -35,8 +40,8 @@ class _Row:
 class Decoder:
     """Owns the language model `body`, whose attention it replaces.
 
-    A prompt is read in slices, one in each step and beside the other rows' next tokens, so a long
-    prompt slows the answers in progress a little instead of stopping them.
+    Each step reads one slice of the shortest unread prompt, beside the other rows' next tokens. So
+    a long prompt stops neither the answers in progress nor the short questions that come after it.
     """
 
     def __init__(
@@ -58,7 +63,7 @@ class Decoder:
         self._cache = RowCache(
             config.num_hidden_layers, config.num_key_value_heads, channels, self._embedding.weight
         )
-        self._rows: list[_Row] = []  # In the cache's order. Only the last can still be joining.
+        self._rows: list[_Row] = []  # In the cache's order.
 
     @torch.inference_mode()
     def step(self, jobs: Sequence[Generation]) -> list[Outcome]:
@@ -68,18 +73,16 @@ class Decoder:
         """
         self._keep_only(jobs)
         outcomes: dict[Generation, Outcome] = {}
-        started = {row.job for row in self._rows}
-        joining = self._joining()
-        newcomer = joining.job if joining else next((j for j in jobs if j not in started), None)
+        unread = {job: job.prompt_tokens for job in jobs}
+        unread |= {row.job: len(row.unread_prompt) for row in self._rows}
+        answering = {row.job for row in self._rows if row.tokens}
+        reading = min((j for j in jobs if j not in answering), key=unread.__getitem__, default=None)
         try:
-            if newcomer is not None and joining is None:
-                self._join(newcomer)
-            tokens = self._forward()
+            tokens = self._forward(self._row_for(reading) if reading else None)
         except Exception as error:
             # A prompt brings the risk of bad input or too little memory, so it goes first. The
             # other rows have not moved, and take this step again.
-            failed = [newcomer] if newcomer is not None else jobs
-            outcomes = dict.fromkeys(failed, error)
+            outcomes = dict.fromkeys([reading] if reading else jobs, error)
             tokens = []
         for row, token in zip(self._rows, tokens, strict=False):
             row.tokens.append(token)
@@ -100,22 +103,29 @@ class Decoder:
             ]
         )
 
-    def _joining(self) -> _Row | None:
-        return self._rows[-1] if self._rows and not self._rows[-1].tokens else None
+    def _row_for(self, job: Generation) -> _Row:
+        if row := next((row for row in self._rows if row.job is job), None):
+            return row
+        if not job.prompt_tokens or job.max_tokens > self.context_tokens:
+            raise ValueError(f"{job.max_tokens} tokens do not fit {self.context_tokens}")
+        row = _Row(job, self.embed(job.prompt))
+        self._fit_cache([*self._rows, row])
+        self._rows.append(row)
+        return row
 
-    def _join(self, job: Generation) -> None:
-        positions = job.prompt_tokens + job.max_new_tokens
-        if not job.prompt_tokens or positions > self.context_tokens:
-            raise ValueError(f"{positions} tokens do not fit a context of {self.context_tokens}")
-        self._cache.reserve(len(self._rows) + 1, positions)
-        self._rows.append(_Row(job, self.embed(job.prompt)))
-
-    def _forward(self) -> list[int]:
-        """Return the next token of each row, bar one that is still in its prompt."""
+    def _forward(self, joining: _Row | None) -> list[int]:
+        """Return the next token of each of the first rows: of all that are past their prompts."""
         if not self._rows:
             return []
-        joining = self._joining()
-        decoding = self._rows[:-1] if joining else self._rows
+        # Attention reads the cache's first rows without a copy, so those in this step go there.
+        count = 0
+        for index, row in enumerate(self._rows):
+            if row.tokens:
+                self._swap(index, count)
+                count += 1
+        if joining:
+            self._swap(self._rows.index(joining), count)
+        decoding = self._rows[:count]
         parts: list[PromptPart] = [[row.tokens[-1] for row in decoding]]
         joining_at = range(0)
         if joining:
@@ -139,23 +149,23 @@ class Decoder:
             joining.unread_prompt = joining.unread_prompt[len(joining_at) :].clone()
         return tokens
 
+    def _swap(self, index: int, other: int) -> None:
+        if index != other:
+            self._cache.swap(index, other)
+            self._rows[index], self._rows[other] = self._rows[other], self._rows[index]
+
     def _keep_only(self, jobs: Collection[Generation]) -> None:
-        """Close the gaps, so that attention reads the cache's first rows without a copy."""
-        before = len(self._rows)
-        for index in reversed(range(before)):
-            if self._rows[index].job in jobs:
-                continue
-            last = len(self._rows) - 1
-            # The last decoding row fills the gap, and a joining row stays behind all of those.
-            for source in [last - 1, last] if self._joining() else [last]:
-                if source > index:
-                    self._cache.move(source, index)
-                    self._rows[index], index = self._rows[source], source
+        leaving = [index for index, row in enumerate(self._rows) if row.job not in jobs]
+        for index in reversed(leaving):
+            self._cache.remove(index, len(self._rows) - 1)
+            self._rows[index] = self._rows[-1]
             self._rows.pop()
-        if not self._rows:
-            self._cache.release()
-        elif len(self._rows) < before:
-            self._cache.erase(len(self._rows), before)
+        if leaving:
+            with contextlib.suppress(torch.OutOfMemoryError):  # Shrinking needs room for a copy.
+                self._fit_cache(self._rows)
+
+    def _fit_cache(self, rows: Sequence[_Row]) -> None:
+        self._cache.fit(len(rows), max((row.job.max_tokens for row in rows), default=0))
 
 
 def _goes_on(outcome: Outcome) -> bool:

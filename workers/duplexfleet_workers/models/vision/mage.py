@@ -2,31 +2,36 @@
 
 import contextlib
 import hashlib
+import logging
 import tempfile
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
-from duplexfleet.errors import SetupError
+from duplexfleet.errors import Code, FleetError, SetupError
 from duplexfleet.events import Content, Visual
 from duplexfleet.media.clips import open_clip
 from duplexfleet.media.encoding import encode_mp4
 from duplexfleet.media.pictures import decode_picture
 from duplexfleet_workers.models.text.speaker import Speaker
-from duplexfleet_workers.models.vision.mage_network import MageNetwork, Segment
+from duplexfleet_workers.models.vision.mage_network import MIN_CODEC_FRAMES, MageNetwork, Segment
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.vision.viewer import Backend, Decision, Viewer, media_of
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
+
+log = logging.getLogger(__name__)
 
 # The prompt that the checkpoint's streaming mode is used with.
 REMARK_PROMPT = "Please describe the video content in detail based on the provided information."
 
 _VIDEO_TOKENS_PER_ANSWER = 16_384  # Older windows join the newest while they fit.
 _GATE_TOLERANCE = 0.02
+_ANY_FPS = 1000  # Given a number of frames, the processor takes that many from even a short clip.
 
 
 @dataclass(eq=False)
@@ -34,7 +39,8 @@ class Footage:
     """One file's way through the model. Each stage is made at most once, when first needed."""
 
     digest: bytes
-    source: bytes | Image.Image  # A plain MP4, or a still picture.
+    source: bytes | Image.Image  # A clip's file, or a still picture.
+    is_unreadable: bool = False
     segment: Segment | None = None
     encodings: dict[Callable[[Segment], Tensor], Tensor] = field(default_factory=dict)
 
@@ -86,16 +92,25 @@ class MageBackend(Backend):
         return await self._calls.call(lambda: function(*args))
 
     def read(self, source: bytes | Image.Image) -> Segment:
+        sampling = self.settings.num_frames, self.settings.target_fps
         if isinstance(source, Image.Image):
-            return self.network.read_picture(source)
+            return self.network.read_frames([source], *sampling)
+        with open_clip(source) as clip:
+            by_codec = self.settings.video_backend == "codec" and len(clip) >= MIN_CODEC_FRAMES
+            next(clip.frames([0]))
+            # An upright H.264 MP4 passes untouched, as it would reach the original server.
+            if clip.was_reshaped or not clip.is_h264_mp4:
+                kept = range(len(clip)) if by_codec else clip.sample(sampling[0], _ANY_FPS)
+                source = encode_mp4(
+                    clip.frames(kept), max(len(kept) - 1, 1) / (clip.duration_s or 1)
+                )
         # The checkpoint's processor reads only files. The name is ours, and the content is checked.
-        with tempfile.NamedTemporaryFile(prefix="duplexfleet-", suffix=".mp4") as file:
-            file.write(source)
-            file.flush()
-            if self.settings.video_backend == "codec":
-                return self.network.read_codec(file.name)
-            settings = self.settings
-            return self.network.read_frames(file.name, settings.num_frames, settings.target_fps)
+        with tempfile.TemporaryDirectory(prefix="duplexfleet-") as folder:
+            path = Path(folder, "window.mp4")
+            path.write_bytes(source)
+            if by_codec:
+                return self.network.read_codec(path)
+            return self.network.read_frames(str(path), *sampling)
 
 
 def _call_each(calls: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -103,16 +118,12 @@ def _call_each(calls: Sequence[Callable[[], Any]]) -> list[Any]:
 
 
 def _checked_source(visual: Visual) -> bytes | Image.Image:
-    """An upright H.264 MP4 passes untouched, as the codec backend reads its motion vectors."""
-    media = media_of(visual)
+    """Only what is quick: a window that the gate skips should cost next to nothing."""
     if visual.modality == "image":
-        return decode_picture(media)
-    with open_clip(media) as clip:
-        next(clip.frames([len(clip) - 1]))
-        if clip.is_h264_mp4 and not clip.was_reshaped:
-            return media
-        fps = (len(clip) - 1) / clip.duration_s if clip.duration_s else 1.0
-        return encode_mp4(clip.frames(range(len(clip))), fps)
+        return decode_picture(media_of(visual))
+    with open_clip(media_of(visual)) as clip:
+        next(clip.frames([0]))
+    return media_of(visual)
 
 
 class MageViewer(Viewer[MageWindow]):
@@ -135,7 +146,9 @@ class MageViewer(Viewer[MageWindow]):
         return Footage(digest, _checked_source(visual))
 
     async def gate(self, windows: Sequence[MageWindow]) -> Decision:
-        footages = [window.footage for window in windows]
+        footages = [w.footage for w in windows if await self._is_readable(w.footage)]
+        if windows[-1].footage.is_unreadable:
+            return Decision(False)
         if footages != self._scored[0]:
             features = [await self._encoded(f, self._network.gate_features) for f in footages]
             score = await self._backend.on_thread(self._network.gate_score, features)
@@ -147,10 +160,14 @@ class MageViewer(Viewer[MageWindow]):
     async def generate(
         self, windows: Sequence[MageWindow], question: str | None, decision: Decision | None
     ) -> AsyncGenerator[Content, None]:
+        if not await self._is_readable(windows[-1].footage):
+            raise FleetError(Code.INVALID_MEDIA, "the model cannot read the newest clip")
         relevant = windows if question else windows[-1:]
         shown: list[Tensor] = []
         room = min(_VIDEO_TOKENS_PER_ANSWER, self._backend.speaker.max_prompt_tokens // 2)
         for footage in dict.fromkeys(window.footage for window in reversed(relevant)):
+            if not await self._is_readable(footage):
+                continue
             room -= len((await self._segment(footage)).token_ids)
             if shown and room < 0:
                 break
@@ -161,6 +178,16 @@ class MageViewer(Viewer[MageWindow]):
         async with contextlib.aclosing(self._backend.speaker.speak(prompt)) as pieces:
             async for piece in pieces:
                 yield piece
+
+    async def _is_readable(self, footage: Footage) -> bool:
+        """A clip that is damaged further in must not spoil the windows around it."""
+        if not footage.is_unreadable:
+            try:
+                await self._segment(footage)
+            except Exception as error:
+                log.warning("session %s: cannot read a window: %r", self._session.id, error)
+                footage.is_unreadable = True
+        return not footage.is_unreadable
 
     async def _segment(self, footage: Footage) -> Segment:
         if footage.segment is None:

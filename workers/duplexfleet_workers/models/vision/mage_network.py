@@ -4,9 +4,11 @@ The checkpoint's public gate takes raw segments and encodes each of them again a
 call the two steps that it is made of, and keep each segment's result from the first.
 """
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +22,9 @@ from duplexfleet_workers.models.text.tokens import Vocabulary
 _VIDEO_BLOCK = "<|vision_start|><|video_pad|><|vision_end|>"
 _QUESTION_MARK = "\0question\0"
 _CODEC_PIXELS = 150_000
-_CODEC_OPTIONS = {
-    "video_backend": "codec",
-    "codec_config": {"patch": 16, "max_pixels": _CODEC_PIXELS},
-    "max_pixels": _CODEC_PIXELS,
-}
+_CODEC_TIMEOUT_S = 60
+
+MIN_CODEC_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class MageNetwork:
             folder, trust_remote_code=True, dtype=dtype, attn_implementation=attention
         )
         self._model = model.to(device).eval()
+        self._sampling = threading.Lock()
         self.device = device
         self.vocabulary = Vocabulary(self._processor.tokenizer)
         self.decoder = decoder_for(model, model.model.language_model)
@@ -56,16 +57,24 @@ class MageNetwork:
         self._opening = self.vocabulary.markup(opening)
         self._closing = self.vocabulary.markup(closing)
 
-    def read_frames(self, path: str, num_frames: int, target_fps: float) -> Segment:
+    def read_frames(self, video: str | list[Any], num_frames: int, target_fps: float) -> Segment:
+        """`video` is a file's path, or pictures."""
+        with self._sampling:  # The processor keeps these options on itself for the call.
+            return self._read(
+                video, video_backend="frames", num_frames=num_frames, target_fps=target_fps
+            )
+
+    def read_codec(self, path: Path) -> Segment:
+        """It writes beside `path`. By default it would keep every clip in a cache for ever."""
+        config = {
+            "patch": 16,
+            "max_pixels": _CODEC_PIXELS,
+            "cache_root": path.parent,
+            "timeout_seconds": _CODEC_TIMEOUT_S,
+        }
         return self._read(
-            path, video_backend="frames", num_frames=num_frames, target_fps=target_fps
+            str(path), video_backend="codec", codec_config=config, max_pixels=_CODEC_PIXELS
         )
-
-    def read_codec(self, path: str) -> Segment:
-        return self._read(path, **_CODEC_OPTIONS)
-
-    def read_picture(self, picture: Any) -> Segment:
-        return self._read([picture], video_backend="frames")
 
     def _read(self, video: Any, **options: Any) -> Segment:
         inputs = self._processor(

@@ -9,6 +9,7 @@ from PIL import Image
 _THUMBNAIL_PX = 64
 # In levels of 255. Sensor noise and compression average out below this within one thumbnail cell.
 _VISIBLE_DIFFERENCE = 20
+_SAME_PIXEL_DIFFERENCE = 12
 # Each of these scores 0.5. In cosine distance, generated scenes that only moved, dimmed or grew
 # noisy stayed under 0.006, and a new word, colour or object was over 0.011.
 _NEW_CONTENT_DISTANCE = 0.008
@@ -32,7 +33,12 @@ class Frame:
         return int(np.count_nonzero(difference > _VISIBLE_DIFFERENCE))
 
     def looks_like(self, other: "Frame") -> bool:
+        """At a glance, which misses a small digit that has changed."""
         return self is other or not self.changed_cells(other)
+
+    def is_same_as(self, other: "Frame") -> bool:
+        difference = np.abs(self.pixels.astype(np.int16) - other.pixels)
+        return bool(difference.max() <= _SAME_PIXEL_DIFFERENCE)
 
 
 def novelty(before: Frame, after: Frame) -> float:

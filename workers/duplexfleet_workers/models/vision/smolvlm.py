@@ -24,7 +24,8 @@ REMARK_PROMPT = "Describe what you see in one short sentence."
 @dataclass(eq=False)
 class SceneWindow:
     number: int
-    frames: list[Frame]
+    frames: list[Frame]  # Where one looks like an earlier frame, that frame stands in for it.
+    present: Frame  # The last frame as it really is.
     segment_id: str | None
     news: Sequence[Frame] = ()  # What to remark on, if the gate opened at this window.
 
@@ -92,17 +93,16 @@ class SceneViewer(Viewer[SceneWindow]):
         self._examined = 0  # The newest window that the gate or an answer has dealt with.
 
     async def prepare(self, visual: Visual) -> SceneWindow:
-        known = [frame for window in self._recent for frame in window.frames]
-        known += [self._known_scene] if self._known_scene else []
-        frames = await self._session.run_blocking(self._decode, visual, list(dict.fromkeys(known)))
+        known = [self._known_scene] if self._known_scene else []
+        known += [frame for window in self._recent for frame in window.frames]
+        frames, present = await self._session.run_blocking(self._read, visual, known)
         self._received += 1
-        window = SceneWindow(self._received, frames, visual.segment_id)
+        window = SceneWindow(self._received, frames, present, visual.segment_id)
         self._recent = [*self._recent, window][-self.window_size :]
         self._known_scene = self._known_scene or frames[0]
         return window
 
-    def _decode(self, visual: Visual, known: list[Frame]) -> list[Frame]:
-        """A frame that looks like a known one is that one, and so shares its embedding."""
+    def _read(self, visual: Visual, known: list[Frame]) -> tuple[list[Frame], Frame]:
         settings, side_px = self._backend.settings, self._backend.network.side_px
         if visual.modality == "image":
             decoded = [Frame(decode_picture(media_of(visual)), side_px)]
@@ -112,8 +112,9 @@ class SceneViewer(Viewer[SceneWindow]):
                 decoded = [Frame(picture, side_px) for picture in pictures]
         frames: list[Frame] = []
         for frame in decoded:
-            frames.append(next((old for old in known + frames if frame.looks_like(old)), frame))
-        return frames
+            candidates = dict.fromkeys(known + frames)
+            frames.append(next((old for old in candidates if frame.looks_like(old)), frame))
+        return frames, frames[-1] if frames[-1].is_same_as(decoded[-1]) else decoded[-1]
 
     async def gate(self, windows: Sequence[SceneWindow]) -> Decision:
         known, newest = self._known_scene, windows[-1]
@@ -142,10 +143,9 @@ class SceneViewer(Viewer[SceneWindow]):
     ) -> AsyncGenerator[Content, None]:
         frames = windows[-1].news
         if question is not None:
-            # Newest first: the model leans on its first picture, and "here" means the present.
-            recent = (frame for window in reversed(windows) for frame in reversed(window.frames))
-            frames = list(dict.fromkeys(recent))[: self._backend.settings.num_frames]
-            self._known_scene, self._examined = frames[0], windows[-1].number
+            self._known_scene, self._examined = windows[-1].present, windows[-1].number
+            limit = self._backend.settings.num_frames
+            frames = await self._session.run_blocking(_frames_to_ask_about, windows, limit)
         await self._backend.encode(frames)
         prompt = await self._session.run_blocking(
             self._backend.network.prompt, [f.embedding for f in frames], question or REMARK_PROMPT
@@ -169,3 +169,15 @@ class SceneViewer(Viewer[SceneWindow]):
         side_px = self._backend.network.side_px
         self._known_scene = await self._session.run_blocking(Frame, picture, side_px)
         self._examined = self._received - memory.unexamined_windows
+
+
+def _frames_to_ask_about(windows: Sequence[SceneWindow], limit: int) -> list[Frame]:
+    """The newest window comes first, because the model leans on its first picture and "here"
+    means the present. Within a window the frames keep their order."""
+    present = windows[-1].present
+    chosen: list[Frame] = []
+    for window in reversed(windows):
+        for frame in window.frames:
+            if len(chosen) < limit and not any(map(frame.looks_like, chosen)):
+                chosen.append(present if frame.looks_like(present) else frame)
+    return chosen
