@@ -12,7 +12,7 @@ import uvicorn
 
 from duplexfleet.errors import SetupError
 from duplexfleet.limits import MIB
-from duplexfleet.process import Shutdown
+from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of
 from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.gateway import Gateway
@@ -71,6 +71,7 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
     server = _Server(config)
     with listen(settings.host, settings.port) as listener:
         async with gateway.link.connected(), asyncio.TaskGroup() as tasks:
+            settle_heap()
             shutdown.listen()
             log.info("listening on ws://%s", address_of(listener))
             tasks.create_task(server.serve([listener]))

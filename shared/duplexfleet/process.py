@@ -1,6 +1,7 @@
 """What every long-running process shares: its log, its id, and how it is told to stop."""
 
 import asyncio
+import gc
 import logging
 import secrets
 import signal
@@ -11,6 +12,13 @@ def configure_logging(label: str) -> None:
     logging.basicConfig(format=line, datefmt="%H:%M:%S", level=logging.WARNING)
     for package in ("duplexfleet", "duplexfleet_gateway", "duplexfleet_workers", "duplexfleet_ops"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def settle_heap() -> None:
+    """Call once loaded. A full collection over every imported module stalls the event loop for
+    longer than an audio frame; this takes them out of the collector's sight."""
+    gc.collect()
+    gc.freeze()
 
 
 def new_process_id(role: str) -> str:

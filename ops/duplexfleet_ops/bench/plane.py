@@ -16,6 +16,7 @@ from pydantic import Field
 from duplexfleet.client import ClientSession, connect
 from duplexfleet.errors import FleetError
 from duplexfleet.events import Audio, Delta
+from duplexfleet.process import settle_heap
 from duplexfleet.settings import Settings
 from duplexfleet_ops import kinds
 from duplexfleet_ops.bench.harness import Report, fleet_of, machine
@@ -69,6 +70,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
             await open_sessions.enter_async_context(connect(fleet.url, model="echo"))
             for _ in range(settings.sessions)
         ]
+        settle_heap()
         measured_from = time.monotonic() + _WARM_UP_S
         callers = _schedule(sessions, settings, measured_from)
         pids = {child.label: child.pid for child in fleet.children} | {"generator": os.getpid()}

@@ -11,7 +11,7 @@ from duplexfleet.plane import registry
 from duplexfleet.plane.channel import Channel, Ending, Lease, Side
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
-from duplexfleet.process import Shutdown
+from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.driver import Driver
@@ -134,5 +134,6 @@ async def run_worker(
         model = await thread.load(model_type, model_settings, thread)
         log.info("warming up")
         await model.warm_up()
+        settle_heap()
         shutdown.listen()  # Until now a signal simply ends the process: there is nothing to drain.
         await Worker(kind, model, thread, link, settings).serve(shutdown)
