@@ -24,8 +24,8 @@ from duplexfleet_workers.models.vision.settings import VisionSettings
 log = logging.getLogger(__name__)
 
 BASELINE = (
-    "the same model and gate in one process, under one lock; every window is encoded again at "
-    "each gate call, and transformers' generate makes each remark from the gate's embedding"
+    "the same model in transformers, and the same gate, under one lock; every window is encoded "
+    "again at each gate call, and generate makes each remark from the gate's embedding"
 )
 
 _WORDS = ("STOP", "EXIT", "OPEN", "SALE", "HELLO", "TAXI", "CAFE")
@@ -37,6 +37,7 @@ _REMARK_TIMEOUT_S = 600
 class VisionBenchSettings(Settings):
     sessions: int = Field(default=4, ge=1, le=64, description="simultaneous sessions")
     windows: int = Field(default=3, ge=1, le=1000, description="measured windows in each session")
+    tuned_baseline: bool = Field(default=False, description="give the baseline our CPU kernels too")
 
 
 def scene(number: int) -> bytes:
@@ -70,7 +71,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     from duplexfleet_ops.bench.vision_baseline import Baseline  # It imports torch.
 
     log.info("measuring the baseline")
-    baseline = Baseline(fleet.models[0], kind.settings)
+    baseline = Baseline(fleet.models[0], kind.settings, settings.tuned_baseline)
     baseline_s, expected = await baseline.measure(videos, lead)
     windows = settings.sessions * settings.windows
     report: Report = {
@@ -78,6 +79,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         "model": fleet.models[0],
         "device": baseline.device,
         "baseline": BASELINE,
+        "tuned_baseline": settings.tuned_baseline,
         "sessions": settings.sessions,
         "windows": windows,
         "windows_per_s": {

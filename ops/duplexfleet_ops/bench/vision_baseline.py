@@ -1,6 +1,6 @@
 """The way that a plain server runs a gated video model, for `bench vision` to compare with.
 
-It is given every advantage that the comparison allows: no network, no Redis, a window's repeated
+It is spared some costs of a real one: no network, no Redis, a window's repeated
 frames counted once, and no second encoding for the remark.
 """
 
@@ -13,22 +13,26 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from duplexfleet.media.clips import open_clip
 from duplexfleet_workers.models.text.checkpoints import pick_device, pick_dtype
+from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.vision.loading import download
 from duplexfleet_workers.models.vision.scenes import Frame, novelty
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.vision.smolvlm import REMARK_PROMPT
-from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork, gist
+from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork, encode_with, gist
 
 
 class Baseline:
-    def __init__(self, model_id: str, settings: VisionSettings) -> None:
+    def __init__(self, model_id: str, settings: VisionSettings, tuned: bool) -> None:
         folder, device = download(model_id), pick_device(settings.device)
         dtype = pick_dtype(settings.dtype, device)
         self.device = f"{device}, {str(dtype).removeprefix('torch.')}"
         self._settings = settings
         self._network = SmolVLMNetwork(folder, device, dtype, settings.attn_impl)
-        # A second copy, since the network's language model has our attention in it.
+        # Our network only builds the prompts. All that is timed runs on this copy.
         self._stock = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+        if tuned:
+            pack_linears(self._stock.model.vision_model, usual_rows=1024)
+            pack_linears(self._stock, usual_rows=16)
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
         self._lock = asyncio.Lock()
 
@@ -50,7 +54,7 @@ class Baseline:
     @torch.inference_mode()
     def _handle(self, windows: list[bytes]) -> str:
         frames = [self._last_frame(window) for window in windows]
-        embeddings = self._network.encode([frame.pixels for frame in frames])
+        embeddings = encode_with(self._stock, [frame.pixels for frame in frames])
         for frame, embedding in zip(frames, embeddings, strict=True):
             frame.gist = gist(embedding)
         if novelty(frames[-2], frames[-1]) < self._settings.gate_threshold:

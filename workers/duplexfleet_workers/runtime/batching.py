@@ -44,6 +44,10 @@ class Batcher(Generic[Job, Result]):
         self._owes_a_step = False
 
     @property
+    def jobs(self) -> int:
+        return len(self._tickets)
+
+    @property
     def has_work(self) -> bool:
         return bool(self._tickets) or self._owes_a_step
 
@@ -108,8 +112,8 @@ class Batcher(Generic[Job, Result]):
 class ModelThread:
     """The one thread that touches the weights.
 
-    Batchers share it by time, not by turns: with turns, a 2 s image encoding between every two
-    50 ms decoding steps would bring everyone's text to a standstill.
+    Batchers share it by time, in proportion to their jobs. With turns, a 2 s image encoding between
+    every two 50 ms decoding steps would bring everyone's text to a standstill.
     """
 
     def __init__(self) -> None:
@@ -162,8 +166,9 @@ class ModelThread:
         for other in self._batchers:  # Time that a batcher did not want cannot be saved up.
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
+        jobs = max(batcher.jobs, 1)
         await batcher.take_step(self._submit)
-        batcher.used_s += self.busy_for_s()
+        batcher.used_s += self.busy_for_s() / jobs
         self._step_began_at = None
 
     def _submit(self, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from duplexfleet_workers.models.text.attention import IMPLEMENTATION, Packing, RowCache
+from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 
 # Token ids, or embeddings of shape [token, width] from some other encoder.
 PromptPart = Sequence[int] | Tensor
@@ -38,7 +39,7 @@ class _Row:
 
 
 class Decoder:
-    """Owns the language model `body`, whose attention it replaces.
+    """Owns the language model `body`, whose attention and linear layers it replaces.
 
     Each step reads one slice of the shortest unread prompt, beside the other rows' next tokens. So
     a long prompt stops neither the answers in progress nor the short questions that come after it.
@@ -52,8 +53,8 @@ class Decoder:
             raise ValueError("language models with sliding-window attention are not supported")
         config._attn_implementation = IMPLEMENTATION
         self.context_tokens: int = config.max_position_embeddings
-        self._body = body
-        self._head = head
+        self._body = pack_linears(body, usual_rows=16)
+        self._head = pack_linears(head, usual_rows=4)
         self._embedding = body.get_input_embeddings()
         self._stop_tokens = frozenset(stop_tokens)
         self._slice_tokens = slice_tokens
@@ -141,7 +142,7 @@ class Decoder:
         wanted = list(range(len(decoding)))
         if joining and len(joining_at) == len(joining.unread_prompt):
             wanted.append(len(hidden) - 1)
-        tokens: list[int] = self._head(hidden[wanted]).argmax(-1).tolist()
+        tokens: list[int] = self._head(hidden[wanted]).argmax(-1).tolist() if wanted else []
         for row in decoding:
             row.length += 1
         if joining:

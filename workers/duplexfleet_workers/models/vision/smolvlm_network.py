@@ -1,6 +1,7 @@
 """SmolVLM2's tensors: frames to embeddings, and embeddings and a question to a prompt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from duplexfleet_workers.models.text.checkpoints import decoder_for
+from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.text.decoder import PromptPart
 from duplexfleet_workers.models.text.tokens import Vocabulary
 
@@ -25,6 +27,7 @@ class SmolVLMNetwork:
             folder, dtype=dtype, attn_implementation=attention
         )
         self._model = model.to(device).eval()
+        pack_linears(model.model.vision_model, usual_rows=1024)
         self.device = device
         self.side_px: int = model.config.vision_config.image_size
         self.vocabulary = Vocabulary(AutoTokenizer.from_pretrained(folder))
@@ -34,20 +37,25 @@ class SmolVLMNetwork:
         self._after_frame = self.vocabulary.markup("<fake_token_around_image>")
         self._closing = self.vocabulary.markup("<end_of_utterance>\nAssistant:")
 
-    @torch.inference_mode()
     def encode(self, frames: Sequence[Pixels]) -> list[Tensor]:
         """One [token, width] embedding per frame."""
-        batch = torch.from_numpy(np.stack(frames)).to(self.device).permute(0, 3, 1, 2)
-        scaled = (batch.float() / 127.5 - 1).to(self._model.dtype)
-        patches = self._model.model.vision_model(scaled).last_hidden_state
-        # Copies, or one cached frame would keep the whole batch's memory alive.
-        return [embedding.clone() for embedding in self._model.model.connector(patches)]
+        return encode_with(self._model, frames)
 
     def prompt(self, embeddings: Sequence[Tensor], question: str) -> list[PromptPart]:
         parts: list[PromptPart] = [self._opening]
         for embedding in embeddings:
             parts += [self._before_frame, embedding, self._after_frame]
         return [*parts, self.vocabulary.plain(question), self._closing]
+
+
+@torch.inference_mode()
+def encode_with(model: Any, frames: Sequence[Pixels]) -> list[Tensor]:
+    batch = torch.from_numpy(np.stack(frames)).to(model.device).permute(0, 3, 1, 2)
+    patches = model.model.vision_model(
+        (batch.float() / 127.5 - 1).to(model.dtype)
+    ).last_hidden_state
+    # Copies, or one cached frame would keep the whole batch's memory alive.
+    return [embedding.clone() for embedding in model.model.connector(patches)]
 
 
 def gist(embedding: Tensor) -> NDArray[np.float32]:
