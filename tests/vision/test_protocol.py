@@ -49,9 +49,15 @@ CLIP = {"video_base64": b64(b"\0\1\2"), "note": 1}
 
 # A dictionary is sent; at a string the client reads up to an event of that type. Then it closes.
 CONVERSATIONS = {
-    "a question, then a clip": [text(" why? "), window("a")],
-    "a question over the recent windows": [*map(window, "abc"), text("why?")],
-    "a newer question replaces a waiting one": [text("one"), text("two"), text(" "), window("a")],
+    "a question, then a clip": [text(" why? "), window("a"), DONE],
+    "a question over the recent windows": [*map(window, "abc"), text("why?"), DONE],
+    "a newer question replaces a waiting one": [
+        text("one"),
+        text("two"),
+        text(" "),
+        window("a"),
+        DONE,
+    ],
     "a question without video is not answered": [text("why?"), {"type": "response.create"}],
     "nothing is due": [
         window("a"),
@@ -75,7 +81,7 @@ CONVERSATIONS = {
         opening("c", {"open": True, "event_id": "7"}),
     ],
     "events without ids all fire": [window("a"), opening("b", True), DONE, opening("c", True)],
-    "a failing gate is silent": [window("a"), window("b", "raise"), text("why?")],
+    "a failing gate is silent": [window("a"), window("b", "raise"), text("why?"), DONE],
     "close waits for the gate": [window("a"), window("b", "slow")],
     "cancel when idle": [CANCEL, "response.cancelled", window("a"), text("q"), DONE, CANCEL],
     "cancel keeps the windows": [
@@ -83,15 +89,16 @@ CONVERSATIONS = {
     ],
     "cancel drops the question": [text("why?"), CANCEL, window("a")],
     "cancel drops gate work": [window("a"), window("b", "never"), CANCEL],
-    "generation fails": [window("a"), text("fail"), DONE, text("why?")],
+    "generation fails": [window("a"), text("fail"), DONE, text("why?"), DONE],
     "another modality": [{"type": "input.append", "modality": "audio", "data": "AAAA"}],
     "a window's fields": [
         video(
             {"frames": CLIP, "kind": "video/mp4", "pts_ms": "5", "duration_ms": 9, "metadata": 3}
         ),
         text("describe"),
+        DONE,
     ],
-    "a payload that is no object": [video([1, "two"]), text("describe")],
+    "a payload that is no object": [video([1, "two"]), text("describe"), DONE],
 }
 
 

@@ -82,6 +82,8 @@ class Pipe:
             reused = self._connection.is_connected
             try:
                 async with asyncio.timeout(TIMEOUT_S):
+                    if not reused:
+                        await self._connection.connect()
                     await self._connection.send_packed_command(commands, check_health=False)
                     return [await self._read_reply() for _ in commands]
             except FAILURES as error:

@@ -75,7 +75,10 @@ class RedisServer:
         )
 
     def connection(self) -> AbstractConnection:
-        """A new connection that belongs to the caller. It connects on first use."""
+        """A new connection that belongs to the caller, who must `connect` it.
+
+        Left to connect on first use, redis-py 8 would not ask Sentinel where the primary is.
+        """
         connection: AbstractConnection = self._pool.make_connection()
         return connection
 
@@ -105,6 +108,7 @@ class RedisServer:
             connection = self.connection()
             try:
                 async with asyncio.timeout(TIMEOUT_S):
+                    await connection.connect()
                     await connection.send_command("INFO")
                     lines = (await connection.read_response()).decode().splitlines()
                 return dict(line.split(":", 1) for line in lines if ":" in line)

@@ -33,6 +33,7 @@ class Subscriber:
             connection = self._server.connection()
             try:
                 async with asyncio.timeout(TIMEOUT_S):
+                    await connection.connect()
                     await connection.send_command("SUBSCRIBE", self._channel)
                     await connection.read_response()
                 self._on_subscribed()
@@ -52,7 +53,7 @@ class Subscriber:
     async def _until_silent(self, connection: AbstractConnection) -> None:
         """A connection that the network has dropped looks just like a quiet one, until asked."""
         self._heard = True
-        while self._heard:
+        while self._heard and connection.is_connected:
             self._heard = False
             await connection.send_command("PING", check_health=False)
             await asyncio.sleep(TIMEOUT_S)
