@@ -15,12 +15,19 @@ class Code(StrEnum):
     UNAUTHORIZED = "unauthorized"
 
     # One event or response failed, and the session goes on.
+    CONVERSATION_ALREADY_HAS_ACTIVE_RESPONSE = "conversation_already_has_active_response"
+    INPUT_AUDIO_BUFFER_COMMIT_EMPTY = "input_audio_buffer_commit_empty"
+    INVALID_AUDIO = "invalid_audio"
     INVALID_EVENT = "invalid_event"
     INVALID_JSON = "invalid_json"
     INVALID_MEDIA = "invalid_media"
+    ITEM_NOT_FOUND = "item_not_found"
     LIMIT_EXCEEDED = "limit_exceeded"
     MESSAGE_TOO_LARGE = "message_too_large"
+    MODEL_NOT_VALIDATED = "model_not_validated"
+    PROCESSING_ERROR = "processing_error"
     RATE_LIMITED = "rate_limited"
+    RESPONSE_CANCEL_NOT_ACTIVE = "response_cancel_not_active"
     RESPONSE_FAILED = "response_failed"
     UNKNOWN_EVENT = "unknown_event"
     UNSUPPORTED_MODALITY = "unsupported_modality"
@@ -44,6 +51,7 @@ class FleetError(Exception):
         self.code = code
         self.message = message
         self.field = field
+        self.request_id: str | None = None  # Of the input that caused it, where that is known.
 
 
 class SetupError(Exception):

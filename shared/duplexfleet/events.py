@@ -7,11 +7,15 @@ from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 
+from duplexfleet.conversation import Change, Item, Notice, Reference, Setup, Summary, Usage
 from duplexfleet.errors import FleetError
+from duplexfleet.formats import AudioFormat as AudioFormat
 
 
-class Event(Struct, tag=True, frozen=True, omit_defaults=True):
+class Event(Struct, tag=True, frozen=True, omit_defaults=True, kw_only=True):
     """The base of every event."""
+
+    request_id: str | None = None  # The caller's name for an input. An error about it repeats it.
 
 
 # Content, which travels in both directions.
@@ -22,14 +26,11 @@ class Text(Event, frozen=True):
     text: str
 
 
-class AudioFormat(Struct, frozen=True):
-    encoding: Literal["pcm_s16le", "pcm_f32le"]
-    rate_hz: int
-    channels: int = 1
-
-
 class Audio(Event, frozen=True):
-    """Samples that were not sent before. With no `format` they are opaque: never guess one."""
+    """Samples that were not sent before.
+
+    With no `format` they are as a conversation's `Setup` declares, or else opaque: never guess.
+    """
 
     modality: ClassVar[str] = "audio"
     data: bytes
@@ -59,7 +60,16 @@ class Custom(Event, frozen=True):
     data: Any
 
 
-Content = Text | Audio | Custom
+class CallDelta(Event, frozen=True):
+    """The next piece of a tool call's arguments. A new `call_id` begins a new call."""
+
+    modality: ClassVar[str] = "tool_call"
+    call_id: str
+    name: str
+    arguments: str
+
+
+Content = Text | Audio | CallDelta | Custom
 Media = Text | Audio | Visual
 
 
@@ -67,34 +77,74 @@ Media = Text | Audio | Visual
 
 
 class Open(Event, frozen=True):
-    """The first input of every session."""
+    """The first input of every session. With a `setup`, the session is a conversation."""
 
     session_id: str
+    setup: Setup | None = None
 
 
 class Commit(Event, frozen=True):
     """The input so far is a complete turn."""
 
+    responds: bool = False  # And it is to be answered.
+
 
 class Respond(Event, frozen=True):
     """The caller asks for a response."""
+
+    change: Change | None = None  # For this response alone.
+    is_aside: bool = False
+    items: tuple[Item | Reference, ...] | None = None  # To answer in place of the conversation.
+    metadata: dict[str, str] | None = None
 
 
 class Cancel(Event, frozen=True):
     """Stop responding. It takes effect on arrival, ahead of any input that is still queued."""
 
+    index: int | None = None  # Without one: every response but the asides.
+
 
 class PlaybackAck(Event, frozen=True):
-    """How far the caller has played the output."""
+    """How far the caller has played the output. In a conversation: milliseconds of an item."""
 
     cursor: int
+    item_id: str | None = None  # Without one: the latest that was spoken.
 
 
 class Finish(Event, frozen=True):
     """No more input follows: complete what is due, then close."""
 
 
-Input = Open | Media | Commit | Respond | Cancel | PlaybackAck | Finish
+class Configure(Event, frozen=True):
+    change: Change
+
+
+class ClearAudio(Event, frozen=True):
+    """Forget the audio that has not been committed."""
+
+
+class CreateItem(Event, frozen=True):
+    item: Item
+    after: str | None = None  # An item's id; "" for the very start; `None` for the end.
+
+
+class RetrieveItem(Event, frozen=True):
+    item_id: str
+
+
+class DeleteItem(Event, frozen=True):
+    item_id: str
+
+
+class TruncateItem(Event, frozen=True):
+    """The caller heard only this much of a spoken item."""
+
+    item_id: str
+    audio_end_ms: int
+
+
+ConversationInput = Configure | ClearAudio | CreateItem | RetrieveItem | DeleteItem | TruncateItem
+Input = Open | Media | Commit | Respond | Cancel | PlaybackAck | Finish | ConversationInput
 
 
 # From the model to the caller.
@@ -108,10 +158,12 @@ class Opened(Event, frozen=True):
     input_modalities: tuple[str, ...]
     output_modalities: tuple[str, ...]
     proactive: bool
+    setup: Setup | None = None  # A conversation's, with the worker's defaults filled in.
 
 
 class ResponseStarted(Event, frozen=True):
     index: int
+    summary: Summary | None = None
 
 
 class Delta(Event, frozen=True):
@@ -128,6 +180,7 @@ class ResponseEnded(Event, frozen=True):
     index: int
     status: ResponseStatus
     reason: str | None = None
+    summary: Summary | None = None
 
 
 class NothingToCancel(Event, frozen=True):
@@ -148,7 +201,7 @@ class Error(Event, frozen=True):
 
     @classmethod
     def of(cls, error: FleetError) -> Self:
-        return cls(str(error.code), error.message, error.field)
+        return cls(str(error.code), error.message, error.field, request_id=error.request_id)
 
 
 class Closed(Event, frozen=True):
@@ -157,6 +210,110 @@ class Closed(Event, frozen=True):
     error: Error | None = None
 
 
+# What happens in a conversation. Times count from the session's first audio.
+
+
+class Configured(Event, frozen=True):
+    """The settings that really hold."""
+
+    setup: Setup
+    notices: tuple[Notice, ...] = ()
+
+
+class SpeechStarted(Event, frozen=True):
+    item_id: str
+    audio_start_ms: int
+
+
+class SpeechStopped(Event, frozen=True):
+    item_id: str
+    audio_end_ms: int
+
+
+class SilenceTimedOut(Event, frozen=True):
+    """The caller has said nothing for `idle_timeout_ms`. An empty turn is committed."""
+
+    item_id: str
+    audio_start_ms: int
+    audio_end_ms: int
+
+
+class Committed(Event, frozen=True):
+    item_id: str
+    previous_id: str | None = None
+
+
+class AudioCleared(Event, frozen=True):
+    pass
+
+
+class ItemAdded(Event, frozen=True):
+    """The deltas of response `index`, if it has one, belong to this item until it is done."""
+
+    item: Item
+    previous_id: str | None = None
+    index: int | None = None
+
+
+class ItemDone(Event, frozen=True):
+    item: Item
+    previous_id: str | None = None
+    index: int | None = None
+
+
+class ItemRetrieved(Event, frozen=True):
+    item: Item
+
+
+class ItemDeleted(Event, frozen=True):
+    item_id: str
+
+
+class ItemTruncated(Event, frozen=True):
+    item_id: str
+    audio_end_ms: int
+
+
+class TranscriptDelta(Event, frozen=True):
+    item_id: str
+    text: str
+
+
+class TranscriptDone(Event, frozen=True):
+    item_id: str
+    text: str
+    usage: Usage
+
+
+class TranscriptFailed(Event, frozen=True):
+    item_id: str
+    error: Error
+
+
+Announcement = (
+    Configured
+    | SpeechStarted
+    | SpeechStopped
+    | SilenceTimedOut
+    | Committed
+    | AudioCleared
+    | ItemAdded
+    | ItemDone
+    | ItemRetrieved
+    | ItemDeleted
+    | ItemTruncated
+    | TranscriptDelta
+    | TranscriptDone
+    | TranscriptFailed
+    | Error
+)
 Output = (
-    Opened | ResponseStarted | Delta | ResponseEnded | NothingToCancel | Dropped | Error | Closed
+    Opened
+    | ResponseStarted
+    | Delta
+    | ResponseEnded
+    | NothingToCancel
+    | Dropped
+    | Announcement
+    | Closed
 )

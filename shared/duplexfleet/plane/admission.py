@@ -9,7 +9,7 @@ from duplexfleet.plane import scripts
 from duplexfleet.plane.channel import Lease
 from duplexfleet.plane.link import Link
 
-BUILT_IN_KINDS = frozenset({"echo", "vision"})
+_BUILT_IN_NAMES = frozenset({"echo", "transcribe", "vision", "voice"})
 
 _SESSION_ID = re.compile(r"[\w.-]{1,128}")
 _REFUSALS = {
@@ -21,7 +21,7 @@ _REFUSALS = {
 
 
 async def admit(link: Link[Any, Any], session_id: str, model: str, max_sessions: int) -> Lease:
-    """Reserve a slot on the least loaded worker that serves `model`, an id or a kind.
+    """Reserve a slot on the least loaded worker that serves `model`, an id, a kind or an alias.
 
     A `max_sessions` of 0 means no limit beyond the workers' slots. A lease that is never
     attached lapses by itself.
@@ -37,6 +37,6 @@ async def admit(link: Link[Any, Any], session_id: str, model: str, max_sessions:
     if verdict == b"admitted":
         return Lease(session, *fence)
     code = Code(verdict.decode())
-    if code is Code.MODEL_NOT_FOUND and model in BUILT_IN_KINDS:
+    if code is Code.MODEL_NOT_FOUND and model in _BUILT_IN_NAMES:
         code = Code.NO_WORKER
     raise FleetError(code, _REFUSALS[code].format(model=excerpt(model)))

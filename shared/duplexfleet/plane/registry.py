@@ -29,6 +29,7 @@ class Advert:
     slots: int
     accepting: bool
     details: Details
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Leas
         advert.slots,
         int(advert.accepting),
         msgspec.json.encode(advert.details),
+        " ".join(advert.aliases),
         *(lease.session for lease in taken),
     )
     return [Lease(session.decode(), fence) for session, fence in offers]
@@ -63,8 +65,10 @@ async def withdraw(link: Link[Any, Any]) -> None:
 
 async def live_workers(pipe: Pipe) -> list[LiveWorker]:
     workers = []
-    for worker, kind, model, slots, accepting, raw, sessions in await pipe.script(scripts.WORKERS):
-        details = msgspec.json.decode(raw, type=Details)
-        advert = Advert(kind.decode(), model.decode(), slots, bool(accepting), details)
+    for row in await pipe.script(scripts.WORKERS):
+        worker, kind, model, slots, accepting, raw_details, raw_aliases, sessions = row
+        details = msgspec.json.decode(raw_details, type=Details)
+        aliases = tuple(raw_aliases.decode().split())
+        advert = Advert(kind.decode(), model.decode(), slots, bool(accepting), details, aliases)
         workers.append(LiveWorker(worker.decode(), advert, sessions))
     return workers

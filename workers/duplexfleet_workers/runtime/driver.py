@@ -6,6 +6,8 @@ from collections.abc import Awaitable
 from concurrent.futures import Executor
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
@@ -86,32 +88,36 @@ class Driver:
         opening = await self._channel.receive()
         if not isinstance(opening, Open):
             raise FleetError(Code.INVALID_EVENT, "the first input must open the session")
-        outlet = _GreetingFirst(self._channel)
-        self._session = session = Session(opening.session_id, outlet, self._threads)
-        self._adapter = adapter = await _guarded(self._model.open(session))
         spec = self._model.spec
-        outputs = adapter.output_modalities or spec.output_modalities
-        outlet.greet(Opened(session.id, spec.id, spec.input_modalities, outputs, spec.proactive))
+        if spec.converses != (opening.setup is not None):
+            raise FleetError(Code.MODEL_NOT_FOUND, f"{spec.id} is not served on this route")
+        outlet = _GreetingFirst(self._channel)
+        self._session = session = Session(opening.session_id, outlet, self._threads, opening.setup)
+        self._adapter = adapter = await _guarded(self._model.open(session))
+        modalities = spec.input_modalities, adapter.output_modalities or spec.output_modalities
+        outlet.greet(Opened(session.id, spec.id, *modalities, spec.proactive, adapter.setup))
         self._channel.on_arrival = self._overtake
         return session, adapter
 
     def _overtake(self, event: Input) -> None:
         # The cancel keeps its place in the queue as well, to undo what the input before it starts.
-        if isinstance(event, Cancel) and self._session and self._session.cancel_responses("client"):
-            self._cancels_answered += 1
+        if isinstance(event, Cancel) and self._session:
+            self._cancels_answered += self._session.cancel_responses("client", event.index)
 
     async def _feed(self, session: Session, adapter: Adapter) -> None:
         while not self._has_finished:
             await self._channel.room()  # Every input may cause output, an error at least.
             try:
-                await _guarded(self._dispatch(await self._channel.receive(), session, adapter))
-            except ChannelEndedError:
-                raise
+                event = await self._channel.receive()
             except EnvelopeError:
                 message = "this worker's release cannot read the event"
                 self._channel.post(Error(Code.UNKNOWN_EVENT, message))
+                continue
+            try:
+                await _guarded(self._dispatch(event, session, adapter))
             except Exception as error:
-                self._channel.post(explain(error, session.id, Code.MODEL_ERROR, "the input failed"))
+                failure = explain(error, session.id, Code.MODEL_ERROR, "the input failed")
+                self._channel.post(replace(failure, request_id=event.request_id))
         await session.complete_responses()
 
     async def _dispatch(self, event: Input, session: Session, adapter: Adapter) -> None:
@@ -123,11 +129,11 @@ class Driver:
             message = f"unsupported input modality: {event.modality}"
             raise FleetError(Code.UNSUPPORTED_MODALITY, message, "modality")
         if isinstance(event, Cancel):
-            cancelled = session.cancel_responses("client")
+            cancelled = session.cancel_responses("client", event.index)
             if self._cancels_answered:
                 self._cancels_answered -= 1
             elif not cancelled:
-                self._channel.post(NothingToCancel())
+                self._channel.post(NothingToCancel(request_id=event.request_id))
         await adapter.handle(event)
 
 

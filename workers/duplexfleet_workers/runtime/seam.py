@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from duplexfleet.conversation import Setup
 from duplexfleet.events import Input
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
@@ -21,6 +22,8 @@ class ModelSpec:
     output_modalities: tuple[str, ...]
     description: str = ""
     proactive: bool = False  # It may respond without being asked.
+    converses: bool = False  # Its sessions open with a `Setup`, and hold a conversation.
+    aliases: tuple[str, ...] = ()  # Other names that callers may ask for, each a single word.
     default_slots: int = 8
     step_timeout_s: float = 60.0
 
@@ -29,6 +32,7 @@ class Adapter(ABC):
     """One session's state. Every method runs on the event loop, and must not block it."""
 
     output_modalities: tuple[str, ...] | None = None  # Where this session's differ from the spec's.
+    setup: Setup | None = None  # A conversation's settings, which the greeting reports.
 
     @abstractmethod
     async def handle(self, event: Input) -> None:

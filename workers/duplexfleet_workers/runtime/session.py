@@ -9,8 +9,10 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import json
 
+from duplexfleet.conversation import Setup, Summary
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
+    Announcement,
     Content,
     Custom,
     Delta,
@@ -46,17 +48,36 @@ def explain(error: Exception, session_id: str, code: Code, failure: str) -> Erro
     return Error(code, f"{failure}: {type(error).__name__} (the worker's log has the details)")
 
 
+class Reporter:
+    """Follows one response. It is called as each thing happens, with no wait in between, so what
+    it records and announces is exactly what the caller gets, wherever a cancel lands."""
+
+    def started(self, index: int) -> Summary | None:
+        return None
+
+    def sending(self, content: Content) -> None:
+        pass
+
+    def ended(self, status: ResponseStatus) -> Summary | None:
+        return None
+
+
 class Response:
     """One response. It ends exactly once, and whatever is sent after that is discarded."""
 
-    def __init__(self, index: int, outlet: Outlet, in_progress: set["Response"]) -> None:
+    def __init__(
+        self, index: int, outlet: Outlet, in_progress: set["Response"], reporter: Reporter
+    ) -> None:
         self.index = index
         self.producer: asyncio.Task[None] | None = None
         self._outlet = outlet
         self._in_progress = in_progress
+        self._reporter = reporter
         self._ended = asyncio.Event()
+        summary = reporter.started(index)
+        self.is_aside = summary is not None and summary.is_aside
         in_progress.add(self)
-        outlet.post(ResponseStarted(index))
+        outlet.post(ResponseStarted(index, summary))
 
     @property
     def is_open(self) -> bool:
@@ -68,6 +89,7 @@ class Response:
             content = Custom(content.modality, json.decode(json.encode(content.data)))
         await self._outlet.room()
         if self.is_open:
+            self._reporter.sending(content)
             self._outlet.post(Delta(self.index, content))
 
     def end(self, status: ResponseStatus = "completed", reason: str | None = None) -> None:
@@ -75,7 +97,7 @@ class Response:
             return
         self._ended.set()
         self._in_progress.remove(self)
-        self._outlet.post(ResponseEnded(self.index, status, reason))
+        self._outlet.post(ResponseEnded(self.index, status, reason, self._reporter.ended(status)))
         if self.producer is not None and self.producer is not asyncio.current_task():
             self.producer.cancel()
 
@@ -86,8 +108,11 @@ class Response:
 class Session:
     """All work started here is stopped and awaited before the session's slot is used again."""
 
-    def __init__(self, session_id: str, outlet: Outlet, threads: Executor) -> None:
+    def __init__(
+        self, session_id: str, outlet: Outlet, threads: Executor, setup: Setup | None = None
+    ) -> None:
         self.id = session_id
+        self.opening_setup = setup
         self._outlet = outlet
         self._threads = threads
         self._free_threads = asyncio.Semaphore(THREADS_PER_SESSION)
@@ -99,23 +124,33 @@ class Session:
 
     # For the adapter.
 
-    def begin_response(self) -> Response:
+    def begin_response(self, reporter: Reporter | None = None) -> Response:
         """Open a response to `send` to. It stays open until it is ended or cancelled."""
         self._latest_index += 1
-        return Response(self._latest_index, self._outlet, self._responses)
+        return Response(self._latest_index, self._outlet, self._responses, reporter or Reporter())
 
-    def respond(self, contents: AsyncGenerator[Content, None]) -> Response:
+    def respond(
+        self, contents: AsyncGenerator[Content, None], reporter: Reporter | None = None
+    ) -> Response:
         """Stream `contents` as a response, in the background. A cancel stops the generator."""
-        response = self.begin_response()
+        response = self.begin_response(reporter)
         response.producer = self.spawn(self._stream(response, contents))
         return response
 
-    def cancel_responses(self, reason: str) -> bool:
-        """Cancel every response in progress, and return whether there was one."""
-        cancelled = sorted(self._responses, key=lambda response: response.index)
+    def cancel_responses(self, reason: str, index: int | None = None) -> bool:
+        """Cancel response `index`, or all but the asides, and return whether there was one."""
+        cancelled = [
+            response
+            for response in sorted(self._responses, key=lambda response: response.index)
+            if response.index == index or (index is None and not response.is_aside)
+        ]
         for response in cancelled:
             response.end("cancelled", reason)
         return bool(cancelled)
+
+    def announce(self, event: Announcement) -> None:
+        """Tell the caller of something that is not a response's content."""
+        self._outlet.post(event)
 
     def report_dropped(self, modality: str, count: int) -> None:
         self._outlet.post(Dropped(modality, count))
@@ -160,6 +195,7 @@ class Session:
 
     async def _stream(self, response: Response, contents: AsyncGenerator[Content, None]) -> None:
         status: ResponseStatus = "failed"
+        reason = None
         try:
             async with contextlib.aclosing(contents):
                 async for content in contents:
@@ -168,10 +204,11 @@ class Session:
             status = "completed"
         except Exception as error:
             event = explain(error, self.id, Code.RESPONSE_FAILED, "response failed")
+            reason = event.code
             if response.is_open:
                 self._outlet.post(event)
         finally:
-            response.end(status)
+            response.end(status, reason)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

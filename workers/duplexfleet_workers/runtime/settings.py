@@ -1,5 +1,7 @@
 """The settings of a worker, and those that every model has."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from duplexfleet.limits import KIB, MIB
@@ -38,4 +40,11 @@ class ModelSettings(Settings):
     )
     trust_remote_code: bool = Field(
         default=False, description="run the code that comes with a checkpoint"
+    )
+
+
+class TorchSettings(ModelSettings):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto",
+        description="precision of the weights; auto is bfloat16 on CUDA, else float32",
     )

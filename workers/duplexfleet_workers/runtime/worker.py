@@ -97,7 +97,8 @@ class Worker:
         lingering = sum(channel.ending is Ending.LEASE_LOST for channel in self._channels)
         slots = max(self._slots - lingering, 0)
         accepting = not self._is_draining
-        advert = registry.Advert(self._kind, self._model.spec.id, slots, accepting, self._details)
+        spec = self._model.spec
+        advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)
         offers = await registry.advertise(self._link, advert, taken)
         for lease in offers:
             task = asyncio.create_task(self._serve_session(lease))

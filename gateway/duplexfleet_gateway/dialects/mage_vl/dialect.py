@@ -87,5 +87,7 @@ def _data(content: events.Content) -> object:
             return pybase64.b64encode_as_string(data)
         case events.Text(text):
             return text
+        case events.CallDelta(call_id, name, arguments):
+            return {"call_id": call_id, "name": name, "arguments": arguments}
         case events.Custom(data=data):
             return data

@@ -12,11 +12,17 @@ if holder then
   if is_future(leases[1]) and is_future(leases[2]) then return { 'duplicate_session' } end
 end
 
+local function is_alias(aliases)
+  for alias in (aliases or ''):gmatch('%S+') do
+    if alias == wanted then return true end
+  end
+end
+
 local served, best = false, nil
 for _, worker in ipairs(live_workers()) do
-  local kind, model, slots, lease_ms, accepting =
-    unpack(redis.call('HMGET', worker_key(worker), 'kind', 'model', 'slots', 'lease_ms', 'accepting'))
-  if accepting == '1' and (kind == wanted or model == wanted) then
+  local kind, model, slots, lease_ms, accepting, aliases = unpack(redis.call('HMGET',
+    worker_key(worker), 'kind', 'model', 'slots', 'lease_ms', 'accepting', 'aliases'))
+  if accepting == '1' and (kind == wanted or model == wanted or is_alias(aliases)) then
     served = true
     local taken = count_unexpired(worker_leases_key(worker))
     if taken < tonumber(slots) and (not best or taken / slots < best.load) then

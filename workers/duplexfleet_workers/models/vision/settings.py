@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from duplexfleet_workers.runtime.settings import ModelSettings
+from duplexfleet_workers.runtime.settings import TorchSettings
 
 
-class VisionSettings(ModelSettings):
+class VisionSettings(TorchSettings):
     window_size: int = Field(
         default=4, ge=1, le=64, description="windows that the gate and questions see"
     )
@@ -24,8 +24,4 @@ class VisionSettings(ModelSettings):
     )
     attn_impl: Literal["sdpa", "flash_attention_2", "eager"] = Field(
         default="sdpa", description="attention in the vision encoder"
-    )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto",
-        description="precision of the weights; auto is bfloat16 on CUDA, else float32",
     )

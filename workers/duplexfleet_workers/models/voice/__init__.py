@@ -1,0 +1,1 @@
+"""Spoken conversations. `docs/voice.md` is the guide."""
