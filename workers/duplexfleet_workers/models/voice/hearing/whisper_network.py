@@ -1,0 +1,177 @@
+"""Whisper's tensors: samples to features, features to a memory, and tokens to the next scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention
+from transformers import AutoTokenizer, WhisperFeatureExtractor, WhisperForConditionalGeneration
+
+from duplexfleet_workers.models.text.cpu_kernels import pack_linears
+
+SAMPLES_PER_POSITION = 320
+
+_ISO_CODES = {"jw": "jv"}
+
+
+class WhisperTokens:
+    """A checkpoint's text and control tokens. Any thread may use it."""
+
+    def __init__(self, tokenizer: Any, config: Any) -> None:
+        if getattr(config, "no_timestamps_token_id", None) is None:
+            raise ValueError("its generation_config.json does not list Whisper's control tokens")
+        self.start: int = config.decoder_start_token_id
+        self.end: int = config.eos_token_id  # Text comes before it, and control tokens after.
+        self.no_speech: int = config.no_timestamps_token_id - 1
+        self.never: list[int] = config.suppress_tokens or []
+        self.never_first: list[int] = config.begin_suppress_tokens or []
+        self.languages: dict[str, int] = {}  # Empty if it knows only English.
+        if getattr(config, "is_multilingual", False):
+            codes = {name.strip("<|>"): token for name, token in config.lang_to_id.items()}
+            self.languages = {_ISO_CODES.get(code, code): token for code, token in codes.items()}
+        self._config = config
+        # Without the added tokens: timestamps are not marked special, so text could spell them.
+        whole = tokenizer.backend_tokenizer
+        self._plain = Tokenizer(whole.model)
+        self._plain.pre_tokenizer, self._plain.decoder = whole.pre_tokenizer, whole.decoder
+
+    def plain(self, text: str) -> list[int]:
+        return list(self._plain.encode(text.encode(errors="replace").decode()).ids)
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        return str(self._plain.decode(tokens))
+
+    def opening(self, prompt: Sequence[int], language: str) -> list[int]:
+        """All that comes before the transcript's first token."""
+        config = self._config
+        earlier = [config.prev_sot_token_id, *prompt] if prompt else []
+        task = [self.languages[language], config.task_to_id["transcribe"]] if self.languages else []
+        return [*earlier, self.start, *task, config.no_timestamps_token_id]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence. Each layer of its caches is laid out as
+    [key or value, 1, head, position, channel]."""
+
+    tokens: Sequence[int]
+    start: int
+    cache: Sequence[Tensor]
+    memory: Sequence[Tensor]
+
+
+class WhisperNetwork:
+    """Runs transformers' layers itself, as their model takes only 30 s and one cache per batch."""
+
+    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
+        model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
+        model = model.to(device).eval().requires_grad_(False)
+        self.device = device
+        self.tokens = WhisperTokens(AutoTokenizer.from_pretrained(folder), model.generation_config)
+        self.window_positions: int = model.config.max_source_positions
+        self.context_tokens: int = model.config.max_target_positions
+        self.encoder_layers: int = model.config.encoder_layers
+        self.decoder_layers: int = model.config.decoder_layers
+        self._heads: int = model.config.decoder_attention_heads
+        self._encoder: Any = pack_linears(model.model.encoder, usual_rows=256)
+        self._decoder: Any = pack_linears(model.model.decoder, usual_rows=16)
+        self._head = pack_linears(model.proj_out, usual_rows=4)
+        extractor = WhisperFeatureExtractor.from_pretrained(folder)
+        self._mel_filters = torch.from_numpy(extractor.mel_filters.T).float()
+        self._taper = torch.hann_window(extractor.n_fft)
+        self._hop_samples: int = extractor.hop_length
+
+    def features(self, samples: NDArray[np.float32], positions: int) -> Tensor:
+        """The log-mel spectrogram, padded with silence to `positions`. Any thread may call it."""
+        size, room = len(self._taper), positions * SAMPLES_PER_POSITION
+        padded = pad(torch.tensor(samples), (0, min(size, room - len(samples))))
+        spectrum = torch.stft(
+            padded, size, self._hop_samples, window=self._taper, return_complex=True
+        )
+        power = self._mel_filters @ torch.view_as_real(spectrum).square().sum(-1)
+        level = pad(power, (0, room // self._hop_samples - power.shape[1])).clamp(1e-10).log10()
+        return level.clamp(level.max() - 8) / 4 + 1
+
+    def embed(self, features: Tensor) -> Tensor:
+        """From [phrase, mel, frame] to the encoder's input, [phrase, position, width]."""
+        encoder = self._encoder
+        hidden = gelu(encoder.conv2(gelu(encoder.conv1(features.to(encoder.conv1.weight)))))
+        embedded: Tensor = hidden.mT + encoder.embed_positions.weight[: hidden.shape[-1]]
+        return embedded.contiguous()
+
+    def encode(self, layer: int, hidden: Tensor) -> Tensor:
+        hidden = self._encoder.layers[layer](hidden, None)
+        if layer == self.encoder_layers - 1:
+            hidden = self._encoder.layer_norm(hidden)
+        return hidden
+
+    def memorise(self, layer: int, encoded: Tensor) -> list[Tensor]:
+        """For each phrase, the keys and values through which a decoder layer hears it."""
+        attention = self._decoder.layers[layer].encoder_attn
+        keys, values = (
+            self._split(attention.k_proj(encoded)),
+            self._split(attention.v_proj(encoded)),
+        )
+        return [torch.stack(pair) for pair in zip(keys.split(1), values.split(1), strict=True)]
+
+    def new_cache(self, tokens: int) -> list[Tensor]:
+        like = self._decoder.embed_tokens.weight
+        shape = self.decoder_layers, 2, 1, self._heads, tokens, like.shape[1] // self._heads
+        return list(like.new_empty(shape))
+
+    def decode(self, spans: Sequence[Span]) -> Tensor:
+        """Write each span to its cache, and score the token after it: [span, vocabulary].
+
+        The spans are packed into one sequence, so the weights are read once for all of them.
+        """
+        decoder, lengths = self._decoder, [len(span.tokens) for span in spans]
+        placed = [pair for span in spans for pair in enumerate(span.tokens, span.start)]
+        positions, tokens = torch.tensor(placed, device=self.device).T
+        hidden = (decoder.embed_tokens(tokens) + decoder.embed_positions.weight[positions])[None]
+        masks = [self._causal_mask(span) for span in spans]
+        for index, layer in enumerate(decoder.layers):
+            attention, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
+            fresh = self._split(torch.stack([attention.k_proj(normed), attention.v_proj(normed)]))
+            seen = []
+            for span, part in zip(spans, fresh.split(lengths, -2), strict=True):
+                seen.append(span.cache[index][..., : span.start + len(span.tokens), :])
+                seen[-1][..., span.start :, :] = part
+            hidden = hidden + self._attend(attention, normed, lengths, seen, masks)
+            normed, heard = layer.encoder_attn_layer_norm(hidden), [s.memory[index] for s in spans]
+            hidden += self._attend(layer.encoder_attn, normed, lengths, heard, [None] * len(spans))
+            hidden += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
+        last = hidden[0, (np.cumsum(lengths) - 1).tolist()]
+        scores: Tensor = self._head(decoder.layer_norm(last))
+        return scores.float()
+
+    def _attend(
+        self,
+        attention: Any,
+        hidden: Tensor,
+        lengths: list[int],
+        sources: Sequence[Tensor],
+        masks: Sequence[Tensor | None],
+    ) -> Tensor:
+        queries = self._split(attention.q_proj(hidden)).split(lengths, -2)
+        attended = [
+            scaled_dot_product_attention(query, source[0], source[1], mask)
+            for query, source, mask in zip(queries, sources, masks, strict=True)
+        ]
+        merged: Tensor = attention.out_proj(torch.cat(attended, -2).transpose(1, 2).flatten(2))
+        return merged
+
+    def _causal_mask(self, span: Span) -> Tensor | None:
+        if len(span.tokens) == 1:
+            return None
+        reach = torch.arange(span.start + len(span.tokens), device=self.device)
+        return reach <= reach[span.start :, None]
+
+    def _split(self, hidden: Tensor) -> Tensor:
+        """From [..., position, width] to [..., head, position, channel]."""
+        split: Tensor = hidden.unflatten(-1, (self._heads, -1)).transpose(-3, -2)
+        return split
