@@ -425,13 +425,14 @@ async def test_closing_a_reply_hangs_up(server, model):
 
 async def test_a_cancel_at_any_moment_ends_the_reply_and_hangs_up(server, model):
     server.default = [say("Once"), hold]
-    for turns in [*range(60)] * 2:
+    for turns in [*range(60)] * 6:
         task = asyncio.create_task(pieces_of(model))
         for _ in range(turns):
             await asyncio.sleep(0)
         await stop([task])
         assert task.cancelled(), turns
     await eventually(lambda: server.requests and server.disconnects == len(server.requests))
+    await eventually(lambda: all(connection.fileno() < 0 for connection in server.connections))
 
 
 # A real server.

@@ -121,26 +121,56 @@ class RemoteModel(ReplyModel):
 
     async def _post(self, body: bytes) -> httpx.Response:
         """The server may have dropped any of the idle connections. Each failure discards one."""
-        is_fresh = False
+        retries = _IDLE_CONNECTIONS
+        while True:
+            attempt = _Attempt(self._client, self._server.chat_url, body)
+            try:
+                return await attempt.response()
+            except (httpx.NetworkError, httpx.RemoteProtocolError):
+                if attempt.is_fresh or not retries:
+                    raise
+                retries -= 1
 
-        async def trace(event: str, _: object) -> None:
-            nonlocal is_fresh
-            is_fresh |= event == "connection.connect_tcp.started"
 
-        request = self._client.build_request(
+class _Attempt:
+    """One sending of a request, which is safe to cancel at any moment.
+
+    Cancelled between connecting and its first write, httpcore would keep the connection open in
+    its pool for ever. So a cancel waits out those few turns of the loop.
+    """
+
+    def __init__(self, client: httpx.AsyncClient, url: httpx.URL, body: bytes) -> None:
+        self.is_fresh = False  # Its connection was not an idle one.
+        self._client = client
+        self._has_just_connected = False
+        self._request = client.build_request(
             "POST",
-            self._server.chat_url,
+            url,
             content=body,
             headers={"Content-Type": "application/json"},
-            extensions={"trace": trace},
+            extensions={"trace": self._trace},
         )
-        for _ in range(_IDLE_CONNECTIONS):
-            try:
-                return await self._client.send(request, stream=True)
-            except (httpx.NetworkError, httpx.RemoteProtocolError):
-                if is_fresh:
-                    raise
-        return await self._client.send(request, stream=True)
+
+    async def response(self) -> httpx.Response:
+        sending = asyncio.create_task(self._client.send(self._request, stream=True))
+        try:
+            await asyncio.wait([sending])
+        except asyncio.CancelledError:
+            await see_through(asyncio.ensure_future(self._abandon(sending)))
+            raise
+        return sending.result()
+
+    async def _abandon(self, sending: asyncio.Task[httpx.Response]) -> None:
+        while self._has_just_connected and not sending.done():
+            await asyncio.sleep(0)
+        sending.cancel()
+        await asyncio.wait([sending])
+        if not sending.cancelled() and sending.exception() is None:
+            await sending.result().aclose()
+
+    async def _trace(self, event: str, _: object) -> None:
+        self.is_fresh |= event == "connection.connect_tcp.started"
+        self._has_just_connected = event.endswith(("connect_tcp.complete", "start_tls.complete"))
 
 
 async def _start_of(response: httpx.Response) -> bytes:
