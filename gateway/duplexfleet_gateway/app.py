@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.registry import LiveWorker, live_workers
 from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
+from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.gateway import Gateway
 
 
@@ -33,25 +34,32 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> JSONResponse:
-        pools = defaultdict(list)
+        pools, aliases = defaultdict(list), defaultdict(list)
         for worker in await live_workers(gateway.link.control):
             if worker.advert.accepting:
                 pools[worker.advert.model].append(worker)
-        listed = [_describe(pool) for _, pool in sorted(pools.items())]
+                for alias in worker.advert.aliases:
+                    aliases[alias].append(worker)
+        # Aliases come last, since clients take the first model for the server's own.
+        listed = [_describe(*entry) for entry in (*sorted(pools.items()), *sorted(aliases.items()))]
         return JSONResponse({"object": "list", "data": listed})
 
     @app.websocket("/v1/mage-vl/duplex")
     async def mage_vl_duplex(socket: WebSocket) -> None:
         await gateway.serve(socket, MageVLDialect())
 
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: WebSocket) -> None:
+        await gateway.serve(socket, RealtimeDialect(gateway.settings.audio_event_names))
+
     return app
 
 
-def _describe(pool: list[LiveWorker]) -> dict[str, object]:
+def _describe(model_id: str, pool: list[LiveWorker]) -> dict[str, object]:
     advert = pool[0].advert
-    publisher, slash, _ = advert.model.partition("/")
+    publisher, slash, _ = model_id.partition("/")
     return {
-        "id": advert.model,
+        "id": model_id,
         "object": "model",
         "owned_by": publisher if slash and publisher else "duplexfleet",
         "kind": advert.kind,

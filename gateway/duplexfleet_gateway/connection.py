@@ -1,7 +1,7 @@
 """A client's WebSocket, reduced to what the relay and the dialects need."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -15,9 +15,19 @@ class ClientGoneError(Exception):
 class Connection:
     def __init__(self, socket: WebSocket) -> None:
         self.query: Mapping[str, str] = socket.query_params
+        self.headers: Mapping[str, str] = socket.headers
+        self.subprotocols: Sequence[str] = socket.scope.get("subprotocols", ())
         self._socket = socket
+        self._unread: Frame | None = None
+
+    def unread(self, frame: Frame) -> None:
+        """The next `receive` returns it again."""
+        self._unread = frame
 
     async def receive(self) -> Frame:
+        if self._unread is not None:
+            unread, self._unread = self._unread, None
+            return unread
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
             raise ClientGoneError

@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import NoReturn
 
 from starlette.websockets import WebSocket
 
-from duplexfleet.errors import FleetError
-from duplexfleet.events import Error, Input, Output
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import Error, Input, Open, Output
 from duplexfleet.limits import MIB
 from duplexfleet.plane.admission import admit
 from duplexfleet.plane.channel import Side
 from duplexfleet.plane.link import Link
-from duplexfleet.tasks import wait_up_to
+from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.auth import is_authorized
 from duplexfleet_gateway.connection import ClientGoneError, Connection
-from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.dialects.base import Admission, Dialect
 from duplexfleet_gateway.relay import LAST_WORDS_S, SHUTTING_DOWN, Relay
 from duplexfleet_gateway.settings import GatewaySettings
 
@@ -37,31 +38,41 @@ class Gateway:
         self._stop = asyncio.Event()
 
     async def serve(self, socket: WebSocket, dialect: Dialect) -> None:
-        if not is_authorized(socket.headers, self.settings):
+        connection = Connection(socket)
+        if not is_authorized(connection, self.settings):
             await socket.close(4401, "unauthorized")  # Before accepting, this is an HTTP 403.
             return
-        await socket.accept()
+        await socket.accept(
+            dialect.subprotocol if dialect.subprotocol in connection.subprotocols else None
+        )
         with self._counted(), contextlib.suppress(ClientGoneError):
-            await self._serve(Connection(socket), dialect)
+            await self._serve(connection, dialect)
 
     async def _serve(self, connection: Connection, dialect: Dialect) -> None:
         relay = Relay(connection, dialect, self.settings, self._stop)
         try:
-            if self.is_draining:
-                raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
-            request = await dialect.negotiate(connection)
-            session_id = request.opening.session_id
-            limit = self.settings.max_sessions or 0
-            lease = await admit(self.link, session_id, request.model, limit)
+            admission = await first_of(dialect.negotiate(connection, self._admit), self._give_up())
         except FleetError as refusal:
             await relay.close(Error.of(refusal), admitted=False)
             return
-        async with self.link.attach(lease) as channel:
-            channel.post(request.opening)
+        async with self.link.attach(admission.lease) as channel:
+            channel.post(admission.opening)
             error = await relay.run(channel)
         if error is not None:
-            log.info("session %s ended: %s", session_id, error.code)
+            log.info("session %s ended: %s", admission.opening.session_id, error.code)
         await relay.close(error, admitted=True)
+
+    async def _admit(self, model: str, opening: Open) -> Admission:
+        if self.is_draining:
+            raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
+        limit = self.settings.max_sessions or 0
+        return Admission(await admit(self.link, opening.session_id, model, limit), opening)
+
+    async def _give_up(self) -> NoReturn:
+        """On a client that takes too long to say what it wants."""
+        if await wait_up_to(self._stop, self.settings.idle_timeout_s):
+            raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
+        raise FleetError(Code.IDLE_TIMEOUT, "idle timeout")
 
     async def drain(self) -> None:
         """Refuse new sessions, and serve the open ones until they end or the deadline passes."""

@@ -79,6 +79,7 @@ class Relay:
             await self._send(error)
         for index in sorted(self._activity.responses):
             await self._send(ResponseEnded(index, "failed", error.code if error else None))
+        await self._send(Closed(error))
         await self._connection.close(*self._dialect.close_frame(error, admitted))
 
     async def _relay_input(self, channel: Channel[Input, Output]) -> None:
@@ -119,14 +120,14 @@ class Relay:
             except EnvelopeError as error:
                 log.warning("session %s: skipped an output: %s", channel.lease.session, error)
                 continue
-            await self._send(event)
-            if isinstance(event, Opened):
-                self._opened.set()
-            elif isinstance(event, Closed):
+            if isinstance(event, Closed):
                 # A worker leaves once the slot is free. By waiting for that, we let a client that
                 # has seen its socket close count on being admitted again.
                 await wait_up_to(channel.ended, _SLOT_RELEASE_S)
                 return event.error
+            await self._send(event)
+            if isinstance(event, Opened):
+                self._opened.set()
 
     async def _relay_complaints(self) -> None:
         # A task of its own, so that input goes on while the client is not reading.
@@ -141,7 +142,7 @@ class Relay:
         return overdue
 
     def _check_size(self, frame: Frame) -> None:
-        limit = self._settings.max_message_bytes
+        limit = self._settings.max_message_bytes or self._dialect.max_message_bytes
         size = len(frame) if isinstance(frame, bytes) or frame.isascii() else len(frame.encode())
         if size > limit:
             message = f"a message of {size} bytes is over the max_message_bytes limit of {limit}"

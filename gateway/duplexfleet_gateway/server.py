@@ -64,7 +64,7 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
         ws=BoundedWebSocket,
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
         # Up to here an oversize message gets an `error`; beyond, the socket closes with 1009.
-        ws_max_size=max(2 * settings.max_message_bytes, 32 * MIB),
+        ws_max_size=max(2 * (settings.max_message_bytes or 0), 32 * MIB),
         ws_ping_timeout=None,  # While we hold back a client's input we cannot see its pongs.
         timeout_graceful_shutdown=1,
     )

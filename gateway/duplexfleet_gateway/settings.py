@@ -1,10 +1,10 @@
 """The gateway's settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from duplexfleet.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_S, MIB
+from duplexfleet.limits import KIB, MAX_MESSAGES_PER_S, MIB
 from duplexfleet.settings import PlaneSettings, Token
 
 
@@ -41,14 +41,18 @@ class GatewaySettings(PlaneSettings):
     slow_client_timeout_s: float = Field(
         default=30.0, gt=0, description="seconds for which a client may neither read nor send"
     )
-    max_message_bytes: int = Field(
-        default=MAX_MESSAGE_BYTES,
+    max_message_bytes: int | None = Field(
+        default=None,
         ge=KIB // 16,
         le=256 * MIB,
-        description="largest message from a client",
+        description="largest message from a client; by default 8 MiB, and 20 MiB on /v1/realtime",
     )
     max_message_rate: int = Field(
         default=MAX_MESSAGES_PER_S, ge=1, description="messages a second from one client"
+    )
+    audio_event_names: Literal["audio", "output_audio", "both"] = Field(
+        default="audio",
+        description="what vLLM-Omni clients expect: response.audio.* or response.output_audio.*",
     )
 
     @property

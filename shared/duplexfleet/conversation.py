@@ -10,6 +10,8 @@ from msgspec import Struct, structs
 
 from duplexfleet.formats import PCM_24K, AudioFormat
 
+TRANSCRIBE = "transcribe"  # The model id under which every voice worker only transcribes.
+
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(10)}"

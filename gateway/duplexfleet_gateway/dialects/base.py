@@ -1,30 +1,56 @@
 """What the relay needs of a wire protocol."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
+from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Open, Output
+from duplexfleet.limits import MAX_MESSAGE_BYTES
+from duplexfleet.plane.channel import Lease
 from duplexfleet_gateway.connection import Connection, Frame
+
+_REFUSED = 4429, "session unavailable"
+_INTERNAL_ERROR = 1011
+_CLOSE_CODES: dict[str, int] = {
+    Code.IDLE_TIMEOUT: 1000,
+    Code.SLOW_CLIENT: 1008,
+    Code.SHUTTING_DOWN: 1012,
+}
 
 
 @dataclass(frozen=True)
-class SessionRequest:
-    model: str  # An id or a kind.
+class Admission:
+    lease: Lease
     opening: Open
 
 
-class Dialect(Protocol):
+# Takes a model's id or kind. A refusal is raised as a `FleetError`.
+Admit = Callable[[str, Open], Awaitable[Admission]]
+
+
+class Dialect(ABC):
     """One instance serves one connection."""
 
-    async def negotiate(self, connection: Connection) -> SessionRequest:
+    subprotocol: str | None = None  # Selected if the client offers it.
+    max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
+
+    @abstractmethod
+    async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         """Learn what the client wants: from its URL or, where it speaks first, from frames."""
 
+    @abstractmethod
     def decode(self, frame: Frame) -> Iterable[Input]:
         """Raises `FleetError` for a bad frame, after which the session goes on."""
 
+    @abstractmethod
     def encode(self, event: Output) -> Iterable[Frame]:
         """Yields nothing for an event that the protocol has no word for."""
 
     def close_frame(self, error: Error | None, admitted: bool) -> tuple[int, str]:
         """The WebSocket close code and reason."""
+        if error is None:
+            return 1000, ""
+        if not admitted:
+            return _REFUSED
+        return _CLOSE_CODES.get(error.code, _INTERNAL_ERROR), error.code

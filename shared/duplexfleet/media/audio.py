@@ -26,10 +26,14 @@ def as_samples(values: NDArray[np.generic]) -> Samples:
     return samples
 
 
-def decode(data: bytes, layout: AudioFormat) -> Samples:
+def check_whole(data: bytes, layout: AudioFormat) -> None:
     if len(data) % layout.frame_bytes:
         message = f"{len(data)} bytes are not a whole number of {layout.frame_bytes}-byte samples"
         raise FleetError(Code.INVALID_AUDIO, message, "audio")
+
+
+def decode(data: bytes, layout: AudioFormat) -> Samples:
+    check_whole(data, layout)
     if layout.encoding in _G711:
         samples = as_samples(_G711[layout.encoding].levels[np.frombuffer(data, np.uint8)])
     else:

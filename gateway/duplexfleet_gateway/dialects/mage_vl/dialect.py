@@ -1,4 +1,4 @@
-"""The route's handshake, server events and close codes."""
+"""The route's handshake and server events."""
 
 import uuid
 from collections.abc import Iterable
@@ -7,29 +7,21 @@ import msgspec
 import pybase64
 
 from duplexfleet import events
-from duplexfleet.errors import Code
 from duplexfleet_gateway.connection import Connection, Frame
-from duplexfleet_gateway.dialects.base import SessionRequest
+from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
 from duplexfleet_gateway.dialects.mage_vl.parsing import parse
 
-_REFUSED = 4429, "session unavailable"
-_INTERNAL_ERROR = 1011
-_CLOSE_CODES: dict[str, int] = {
-    Code.IDLE_TIMEOUT: 1000,
-    Code.SLOW_CLIENT: 1008,
-    Code.SHUTTING_DOWN: 1012,
-}
 _encode_json = msgspec.json.Encoder().encode
 
 
-class MageVLDialect:
+class MageVLDialect(Dialect):
     def __init__(self) -> None:
         self._latest_index = 0
         self._skipped_windows = 0
 
-    async def negotiate(self, connection: Connection) -> SessionRequest:
+    async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         session_id = connection.query.get("session_id") or f"mage-{uuid.uuid4().hex}"
-        return SessionRequest(connection.query.get("model") or "vision", events.Open(session_id))
+        return await admit(connection.query.get("model") or "vision", events.Open(session_id))
 
     def decode(self, frame: Frame) -> Iterable[events.Input]:
         return (parse(frame),)
@@ -37,13 +29,6 @@ class MageVLDialect:
     def encode(self, event: events.Output) -> Iterable[Frame]:
         message = self._message(event)
         return () if message is None else (_encode_json(message).decode(),)
-
-    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
-        if error is None:
-            return 1000, ""
-        if not admitted:
-            return _REFUSED
-        return _CLOSE_CODES.get(error.code, _INTERNAL_ERROR), error.code
 
     def _message(self, event: events.Output) -> dict[str, object] | None:
         match event:

@@ -4,11 +4,9 @@ Callers' JSON is decoded only where it is needed. The rest stays `Raw`, which is
 being built, so a large message of any shape costs the event loop one quick scan.
 """
 
-import re
 from typing import Literal, TypeVar
 
 import msgspec
-import pybase64
 from msgspec import Raw, Struct
 
 from duplexfleet.errors import Code, FleetError, excerpt
@@ -25,6 +23,7 @@ from duplexfleet.events import (
 )
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.connection import Frame
+from duplexfleet_gateway.dialects.fields import from_base64, invalid, text_of
 
 T = TypeVar("T")
 
@@ -33,7 +32,6 @@ _ABSENT = Raw()
 _NO_TEXT = (_NULL, Raw(b"false"), Raw(b"[]"), Raw(b"{}"))
 _MAX_LABEL_CHARS = 256
 _MAX_SIBLING_BYTES = 64 * KIB
-_DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
 _BARE_EVENTS: dict[str, Input] = {
     "input.commit": Commit(),
     "response.create": Respond(),
@@ -70,12 +68,10 @@ _decode_message = msgspec.json.Decoder(_Message).decode
 
 
 def parse(frame: Frame) -> Input:
-    if isinstance(frame, bytes):
-        raise FleetError(Code.INVALID_EVENT, "this route takes JSON in text frames, not binary")
     try:
-        message = _decode_message(frame)
+        message = _decode_message(text_of(frame))
     except msgspec.ValidationError:
-        raise _invalid("type", "a string, in a JSON object") from None
+        raise invalid("type", "a string, in a JSON object") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
     if message.type == "input.append":
@@ -139,19 +135,7 @@ def _without(payload: Raw, key: str, value_bytes: int, field: str) -> bytes:
 
 
 def _base64(raw: Raw, field: str) -> bytes:
-    text = _read(raw, str, field, "a base64 string")
-    if prefix := _DATA_URL.match(text):
-        text = text[prefix.end() :]
-    try:
-        return pybase64.b64decode(text, validate=True)
-    except ValueError:
-        pass
-    # What common tools make: wrapped lines, no padding, the URL-safe alphabet.
-    tidy = text.encode().translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
-    try:
-        return pybase64.b64decode(tidy + b"=" * (-len(tidy) % 4), validate=True)
-    except ValueError:
-        raise _invalid(field, "valid base64") from None
+    return from_base64(_read(raw, str, field, "a base64 string"), field)
 
 
 def _stringified(raw: Raw, field: str) -> str:
@@ -162,7 +146,7 @@ def _label(raw: Raw, field: str) -> str | None:
     if raw == _NULL:
         return None
     if len(label := _stringified(raw, field)) > _MAX_LABEL_CHARS:
-        raise _invalid(field, f"at most {_MAX_LABEL_CHARS} characters")
+        raise invalid(field, f"at most {_MAX_LABEL_CHARS} characters")
     return label
 
 
@@ -175,9 +159,9 @@ def _integer(raw: Raw, field: str) -> int:
     try:
         number = int(msgspec.json.decode(raw, type=int | float, strict=False))
     except (msgspec.DecodeError, ValueError, OverflowError):
-        raise _invalid(field, "an integer") from None
+        raise invalid(field, "an integer") from None
     if abs(number) >= 2**63:
-        raise _invalid(field, "an integer of at most 64 bits")
+        raise invalid(field, "an integer of at most 64 bits")
     return number
 
 
@@ -185,12 +169,8 @@ def _read(raw: Raw, kind: type[T], field: str, expected: str) -> T:
     try:
         return msgspec.json.decode(raw, type=kind)
     except (msgspec.DecodeError, RecursionError):
-        raise _invalid(field, expected) from None
+        raise invalid(field, expected) from None
 
 
 def _starts_with(raw: Raw, token: bytes) -> bool:
     return memoryview(raw)[:1] == token
-
-
-def _invalid(field: str, expected: str) -> FleetError:
-    return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)

@@ -36,6 +36,13 @@ class RowCache:
         resized[*kept, :] = self.store[*kept, :]
         self.store = resized
 
+    def read(self, row: int, positions: int) -> Tensor:
+        """A copy of the row's start."""
+        return self.store[:, :, row, :, :positions].clone()
+
+    def write(self, row: int, start: Tensor, positions: int) -> None:
+        self.store[:, :, row, :, :positions] = start[..., :positions, :]
+
     def swap(self, row: int, other: int) -> None:
         self.store[:, :, [row, other]] = self.store[:, :, [other, row]]
 

@@ -1,7 +1,7 @@
-"""Greedy decoding of many sequences in one continuous batch."""
+"""Decoding of many sequences in one continuous batch."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,32 @@ from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 # Token ids, or embeddings of shape [token, width] from some other encoder.
 PromptPart = Sequence[int] | Tensor
 Outcome = tuple[Sequence[int], bool] | Exception
+Chooser = Callable[[Tensor], int | None]  # From logits to the next token, or to `None` to stop.
+
+
+@dataclass(eq=False)
+class Memory:
+    """What is left of a caller's last job, so that the next reads only what is new in it."""
+
+    tokens: Sequence[int] = ()
+    keys_and_values: Tensor | None = None
+
+    def shared_with(self, prompt: Sequence[int]) -> int:
+        """How many tokens need not be read again. The last always is: it gives the first logits."""
+        pairs = list(zip(self.tokens, prompt[:-1], strict=False))
+        return next((at for at, (old, new) in enumerate(pairs) if old != new), len(pairs))
 
 
 @dataclass(frozen=True, eq=False)
 class Generation:
     prompt: Sequence[PromptPart]
     max_new_tokens: int
+    memory: Memory | None = None  # Only for a prompt of token ids.
+    choose: Chooser | None = None  # Without one, the likeliest token is taken.
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return [int(token) for part in self.prompt for token in part]
 
     @property
     def prompt_tokens(self) -> int:
@@ -74,21 +94,20 @@ class Decoder:
         """
         self._keep_only(jobs)
         outcomes: dict[Generation, Outcome] = {}
-        unread = {job: job.prompt_tokens for job in jobs}
-        unread |= {row.job: len(row.unread_prompt) for row in self._rows}
+        unread = {row.job: len(row.unread_prompt) for row in self._rows}
+        unread |= {job: job.prompt_tokens - _remembered(job) for job in jobs if job not in unread}
         answering = {row.job for row in self._rows if row.tokens}
         reading = min((j for j in jobs if j not in answering), key=unread.__getitem__, default=None)
         try:
-            tokens = self._forward(self._row_for(reading) if reading else None)
+            logits = self._forward(self._row_for(reading) if reading else None)
         except Exception as error:
             # A prompt brings the risk of bad input or too little memory, so it goes first. The
             # other rows have not moved, and take this step again.
             outcomes = dict.fromkeys([reading] if reading else jobs, error)
-            tokens = []
-        for row, token in zip(self._rows, tokens, strict=False):
-            row.tokens.append(token)
-            is_full = len(row.tokens) >= row.job.max_new_tokens
-            outcomes[row.job] = ([], True) if token in self._stop_tokens else ([token], is_full)
+            logits = None
+        if logits is not None:
+            for at, likeliest in enumerate(logits.argmax(-1).tolist()):
+                outcomes[self._rows[at].job] = self._advance(self._rows[at], logits[at], likeliest)
         results = [outcomes.get(job, ([], False)) for job in jobs]
         self._keep_only([job for job, r in zip(jobs, results, strict=True) if _goes_on(r)])
         return results
@@ -104,20 +123,34 @@ class Decoder:
             ]
         )
 
+    def _advance(self, row: _Row, logits: Tensor, likeliest: int) -> Outcome:
+        try:
+            token = row.job.choose(logits) if row.job.choose else likeliest
+        except Exception as error:
+            return error
+        if token is None or token in self._stop_tokens:
+            return [], True
+        row.tokens.append(token)
+        return [token], len(row.tokens) >= row.job.max_new_tokens
+
     def _row_for(self, job: Generation) -> _Row:
         if row := next((row for row in self._rows if row.job is job), None):
             return row
         if not job.prompt_tokens or job.max_tokens > self.context_tokens:
             raise ValueError(f"{job.max_tokens} tokens do not fit {self.context_tokens}")
-        row = _Row(job, self.embed(job.prompt))
+        known = _remembered(job)
+        row = _Row(job, self.embed([job.prompt_ids[known:]] if known else job.prompt), known)
         self._fit_cache([*self._rows, row])
+        if job.memory and job.memory.keys_and_values is not None:
+            self._cache.write(len(self._rows), job.memory.keys_and_values, known)
+            job.memory.tokens, job.memory.keys_and_values = (), None  # The row holds it now.
         self._rows.append(row)
         return row
 
-    def _forward(self, joining: _Row | None) -> list[int]:
-        """Return the next token of each of the first rows: of all that are past their prompts."""
+    def _forward(self, joining: _Row | None) -> Tensor | None:
+        """Return the next logits of each of the first rows: of all that are past their prompts."""
         if not self._rows:
-            return []
+            return None
         # Attention reads the cache's first rows without a copy, so those in this step go there.
         count = 0
         for index, row in enumerate(self._rows):
@@ -142,13 +175,13 @@ class Decoder:
         wanted = list(range(len(decoding)))
         if joining and len(joining_at) == len(joining.unread_prompt):
             wanted.append(len(hidden) - 1)
-        tokens: list[int] = self._head(hidden[wanted]).argmax(-1).tolist() if wanted else []
+        logits: Tensor | None = self._head(hidden[wanted]) if wanted else None
         for row in decoding:
             row.length += 1
         if joining:
             joining.length = joining_at.stop
             joining.unread_prompt = joining.unread_prompt[len(joining_at) :].clone()
-        return tokens
+        return logits
 
     def _swap(self, index: int, other: int) -> None:
         if index != other:
@@ -158,6 +191,7 @@ class Decoder:
     def _keep_only(self, jobs: Collection[Generation]) -> None:
         leaving = [index for index, row in enumerate(self._rows) if row.job not in jobs]
         for index in reversed(leaving):
+            self._remember(index)
             self._cache.remove(index, len(self._rows) - 1)
             self._rows[index] = self._rows[-1]
             self._rows.pop()
@@ -165,8 +199,19 @@ class Decoder:
             with contextlib.suppress(torch.OutOfMemoryError):  # Shrinking needs room for a copy.
                 self._fit_cache(self._rows)
 
+    def _remember(self, index: int) -> None:
+        row = self._rows[index]
+        if memory := row.job.memory:
+            with contextlib.suppress(torch.OutOfMemoryError):  # Then it is all read again.
+                memory.keys_and_values = self._cache.read(index, row.length)
+                memory.tokens = [*row.job.prompt_ids, *row.tokens][: row.length]
+
     def _fit_cache(self, rows: Sequence[_Row]) -> None:
         self._cache.fit(len(rows), max((row.job.max_tokens for row in rows), default=0))
+
+
+def _remembered(job: Generation) -> int:
+    return job.memory.shared_with(job.prompt_ids) if job.memory else 0
 
 
 def _goes_on(outcome: Outcome) -> bool:

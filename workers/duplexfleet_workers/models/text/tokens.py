@@ -27,6 +27,9 @@ class Vocabulary:
         """Tokens of a caller's text, in which `<image>` is just seven characters."""
         return list(self._plain.encode(text, add_special_tokens=False).ids)
 
+    def text(self, tokens: list[int]) -> str:
+        return str(self._markup.decode(tokens, skip_special_tokens=False))
+
     def speller(self) -> Callable[[int], str]:
         """Return a function from each next token to the text that it adds.
 

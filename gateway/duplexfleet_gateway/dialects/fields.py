@@ -1,0 +1,35 @@
+"""Reading the fields of clients' JSON messages, with errors that name the field."""
+
+import re
+
+import pybase64
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet_gateway.connection import Frame
+
+_DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
+
+
+def text_of(frame: Frame) -> str:
+    if isinstance(frame, bytes):
+        raise FleetError(Code.INVALID_EVENT, "this route takes JSON in text frames, not binary")
+    return frame
+
+
+def from_base64(text: str, field: str) -> bytes:
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    try:
+        return pybase64.b64decode(text, validate=True)
+    except ValueError:
+        pass
+    # What common tools make: wrapped lines, no padding, the URL-safe alphabet.
+    tidy = text.encode().translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return pybase64.b64decode(tidy + b"=" * (-len(tidy) % 4), validate=True)
+    except ValueError:
+        raise invalid(field, "valid base64") from None
+
+
+def invalid(field: str, expected: str) -> FleetError:
+    return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)

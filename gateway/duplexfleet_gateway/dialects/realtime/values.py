@@ -1,0 +1,129 @@
+"""A value in a client's message. It knows its own path, so every error names the field."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.limits import MAX_APPEND_BYTES
+from duplexfleet_gateway.connection import Frame
+from duplexfleet_gateway.dialects.fields import from_base64, invalid, text_of
+
+Choice = TypeVar("Choice", bound=str)
+
+# Every element of an array or object but the first needs a comma. So this bounds the time and
+# memory that decoding takes, whatever the message's shape.
+_MAX_COMMAS = 65_536
+_MAX_NAME_BYTES = 512
+_MAX_DEPTH = 32
+
+
+def message_in(frame: Frame) -> "Value":
+    text = text_of(frame)
+    if text.count(",") > _MAX_COMMAS:
+        message = f"the message is over the limit of {_MAX_COMMAS} values and commas"
+        raise FleetError(Code.LIMIT_EXCEEDED, message)
+    try:
+        decoded = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
+    if not isinstance(decoded, dict) or not isinstance(decoded.get("type"), str):
+        raise invalid("type", "a string, in a JSON object")
+    return Value(decoded, "")
+
+
+def _depth(raw: object, at_most: int) -> int:
+    if not at_most or not isinstance(raw, dict | list):
+        return 0
+    inner = raw.values() if isinstance(raw, dict) else raw
+    return 1 + max((_depth(value, at_most - 1) for value in inner), default=0)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A field that is missing is null, and null is false."""
+
+    raw: object
+    path: str
+
+    def __bool__(self) -> bool:
+        return self.raw is not None
+
+    def __getitem__(self, key: str) -> "Value":
+        return Value(self._object().get(key), f"{self.path}.{excerpt(key)}".lstrip("."))
+
+    def __contains__(self, key: str) -> bool:
+        return isinstance(self.raw, dict) and key in self.raw
+
+    def fields(self) -> Iterator[tuple[str, "Value"]]:
+        return ((key, self[key]) for key in self._object())
+
+    def elements(self, at_most: int) -> list["Value"]:
+        if not isinstance(self.raw, list):
+            raise invalid(self.path, "an array")
+        self._check_limit(len(self.raw), at_most, "elements")
+        return [Value(raw, f"{self.path}[{at}]") for at, raw in enumerate(self.raw)]
+
+    def text(self, max_bytes: int = _MAX_NAME_BYTES, default: str | None = None) -> str:
+        if self.raw is None and default is not None:
+            return default
+        if not isinstance(self.raw, str):
+            raise invalid(self.path, "a string")
+        self._check_limit(len(self.raw.encode()), max_bytes, "bytes")
+        return self.raw
+
+    def name(self) -> str:
+        if not (name := self.text()):
+            raise invalid(self.path, "a string that is not empty")
+        return name
+
+    def one_of(self, choices: Collection[Choice]) -> Choice:
+        for choice in choices:
+            if self.raw == choice:
+                return choice
+        raise invalid(self.path, f"one of: {', '.join(choices)}")
+
+    def flag(self) -> bool:
+        if not isinstance(self.raw, bool):
+            raise invalid(self.path, "true or false")
+        return self.raw
+
+    def number(self, low: float, high: float) -> float:
+        raw = self.raw
+        if isinstance(raw, bool) or not isinstance(raw, int | float) or not low <= raw <= high:
+            raise invalid(self.path, f"a number from {low} to {high}")
+        return float(raw)
+
+    def integer(self, low: int = 0, high: int = 2**40) -> int:
+        """Clients that work a duration out from a clock send it with a fraction."""
+        return int(self.number(low, high))
+
+    def audio(self) -> bytes:
+        try:
+            data = from_base64(self.raw, self.path) if isinstance(self.raw, str) else None
+        except FleetError:
+            data = None
+        if data is None:
+            raise FleetError(Code.INVALID_AUDIO, f"{self.path} must be base64", self.path)
+        if len(data) > MAX_APPEND_BYTES:
+            message = f"{self.path} is over the limit of {MAX_APPEND_BYTES} bytes"
+            raise FleetError(Code.INVALID_AUDIO, message, self.path)
+        return data
+
+    def json_object(self, max_bytes: int) -> bytes:
+        self._check_limit(_depth(self._object(), _MAX_DEPTH + 1), _MAX_DEPTH, "levels")
+        encoded = msgspec.json.encode(self.raw)
+        self._check_limit(len(encoded), max_bytes, "bytes")
+        return encoded
+
+    def _object(self) -> dict[str, object]:
+        if not isinstance(self.raw, dict):
+            raise invalid(self.path, "an object")
+        return self.raw
+
+    def _check_limit(self, count: int, limit: int, unit: str) -> None:
+        if count > limit:
+            message = f"{self.path} is over the limit of {limit} {unit}"
+            raise FleetError(Code.LIMIT_EXCEEDED, message, self.path)

@@ -1,0 +1,150 @@
+"""The realtime protocol of vLLM and vLLM-Omni: rounds of audio in, each with one answer."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import pybase64
+
+from duplexfleet import events
+from duplexfleet.conversation import TRANSCRIBE, Change, Usage
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.formats import PCM_16K, PCM_24K
+from duplexfleet_gateway.dialects.realtime import names
+from duplexfleet_gateway.dialects.realtime.openai_settings import transcribing
+from duplexfleet_gateway.dialects.realtime.values import Value
+
+Json = dict[str, Any]
+
+AUDIO_EVENTS = {
+    "audio": ("response.audio",),
+    "output_audio": ("response.output_audio",),
+    "both": ("response.audio", "response.output_audio"),
+}
+
+_ROUND = "round"  # The request id of the commit that asks for an answer.
+_CODES: dict[str, str] = {
+    Code.INPUT_AUDIO_BUFFER_COMMIT_EMPTY: Code.INVALID_AUDIO,
+    Code.MESSAGE_TOO_LARGE: Code.INVALID_AUDIO,
+    Code.MODEL_ERROR: Code.PROCESSING_ERROR,
+    Code.RESPONSE_FAILED: Code.PROCESSING_ERROR,
+}
+
+
+class _Phase(enum.Enum):
+    IDLE = enum.auto()
+    UPLOADING = enum.auto()  # Audio has come, but the round has not been started.
+    UPLOADED = enum.auto()  # And so has its end.
+    LISTENING = enum.auto()
+    ANSWERING = enum.auto()
+
+
+_IN_A_ROUND = _Phase.LISTENING, _Phase.ANSWERING
+
+
+class VLLMProtocol:
+    def __init__(self, model: str | None, audio_events: tuple[str, ...]) -> None:
+        self._model = model  # Once the client has named one.
+        self._audio_events = audio_events
+        self._is_set_up = False
+        self._phase = _Phase.IDLE
+        self._text: list[str] = []
+        self._has_audio = False
+
+    @property
+    def _transcribes(self) -> bool:
+        return names.fleet_model(self._model or "") == TRANSCRIBE
+
+    def decode(self, message: Value) -> Iterator[events.Input]:
+        if not self._is_set_up:
+            self._is_set_up = True
+            yield self._configuration()
+        yield from self._inputs(message)
+
+    def encode(self, event: events.Output) -> Iterator[Json]:
+        match event:
+            case events.Delta(content=events.Audio(data)):
+                self._has_audio = True
+                sound = {"audio": pybase64.b64encode_as_string(data), "format": "pcm16"}
+                for name in self._audio_events:
+                    yield {"type": f"{name}.delta", **sound, "sample_rate_hz": PCM_24K.rate_hz}
+            case events.Delta(content=events.Text(text)) | events.TranscriptDelta(text=text):
+                self._text.append(text)
+                yield {"type": "transcription.delta", "delta": text}
+            case events.TranscriptDone(usage=usage):
+                yield from self._complete(usage)
+            case events.ResponseEnded(status="completed", summary=summary) if summary:
+                yield from self._complete(summary.usage)
+            case events.ResponseEnded() | events.Closed() if self._phase in _IN_A_ROUND:
+                yield from self._end_round()
+            case events.Configured(notices=notices) if notices:
+                self._model = None  # Nothing else that this protocol sets can be overruled.
+                yield _error(Code.MODEL_NOT_FOUND, notices[0].message)
+            case events.TranscriptFailed(error=error):
+                yield from self._fail(error, ends_round=True)
+            case events.Error() if event.code != Code.RATE_LIMITED:  # Clients stop at any error.
+                yield from self._fail(event, ends_round=event.request_id == _ROUND)
+
+    def _inputs(self, message: Value) -> Iterator[events.Input]:
+        match kind := message["type"].text():
+            case "input_audio_buffer.append":
+                if not (data := message["audio"].audio()):
+                    raise FleetError(Code.INVALID_AUDIO, "audio is empty")
+                if self._phase not in _IN_A_ROUND:
+                    self._phase = _Phase.UPLOADING
+                if self._phase is not _Phase.ANSWERING:
+                    yield events.Audio(data)
+            case "input_audio_buffer.commit":
+                yield from self._commit(bool(message["final"]) and message["final"].flag())
+            case "session.update":
+                if self._phase is _Phase.ANSWERING:
+                    raise FleetError(Code.INVALID_EVENT, "wait until the round has ended")
+                self._model = message["model"].name()
+                yield self._configuration()
+            case _:
+                raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}")
+
+    def _configuration(self) -> events.Configure:
+        change = Change.of(
+            model=names.particular_model(self._model or ""),
+            input_format=PCM_16K,
+            detects_turns=False,
+            reports_transcripts=self._transcribes,
+            **transcribing(self._transcribes),
+        )
+        return events.Configure(change)
+
+    def _commit(self, is_final: bool) -> Iterator[events.Input]:
+        if self._model is None:
+            raise FleetError(Code.MODEL_NOT_VALIDATED, "send session.update with a model first")
+        match self._phase, is_final:
+            case (_Phase.IDLE | _Phase.UPLOADING, False):
+                self._phase = _Phase.LISTENING
+            case _Phase.UPLOADING, True:
+                self._phase = _Phase.UPLOADED
+            case (_Phase.LISTENING, True) | (_Phase.UPLOADED, False):
+                self._phase = _Phase.ANSWERING
+                yield events.Commit(responds=not self._transcribes, request_id=_ROUND)
+
+    def _complete(self, usage: Usage) -> Iterator[Json]:
+        counts = {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+        }
+        done = {"type": "transcription.done", "text": "".join(self._text), "usage": counts}
+        yield from [done, *self._end_round()]
+
+    def _fail(self, error: events.Error, ends_round: bool) -> Iterator[Json]:
+        ending = self._end_round() if ends_round and self._phase in _IN_A_ROUND else []
+        yield from [_error(_CODES.get(error.code, error.code), error.message), *ending]
+
+    def _end_round(self) -> list[Json]:
+        """Before anything is sent: a client may start its next round at `transcription.done`."""
+        done = [{"type": f"{n}.done", "has_audio": self._has_audio} for n in self._audio_events]
+        self._phase, self._text, self._has_audio = _Phase.IDLE, [], False
+        return done
+
+
+def _error(code: str, message: str) -> Json:
+    return {"type": "error", "error": message, "code": code}

@@ -1,0 +1,145 @@
+"""The items of one conversation, as the caller heard them. No I/O here."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from duplexfleet.conversation import Item, Message, Speech, ToolCall
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.limits import KIB
+from duplexfleet_workers.models.voice.hearing.ear import MAX_RECORDED_BYTES
+from duplexfleet_workers.models.voice.replies.prompt import text_of
+
+MAX_ITEMS = 1024
+MAX_CHARS = 512 * KIB
+
+# Some models write far ahead of their voice, so a text that came early was not heard early.
+_FASTEST_CHARS_PER_S = 22
+
+
+class Playback(Struct):
+    """Where the words of a spoken reply lie in its audio, and how much of that was heard."""
+
+    speed: float = 1.0
+    marks: list[tuple[float, int]] = []  # By this many milliseconds, this many characters.
+    cut_ms: float | None = None  # For good: by a cancel, or by the caller's word.
+    played_ms: float | None = None  # So far.
+
+    @property
+    def sent_ms(self) -> float:
+        return self.marks[-1][0] if self.marks else 0.0
+
+    def add(self, duration_ms: float, chars_so_far: int) -> None:
+        mark = self.sent_ms + duration_ms, chars_so_far
+        if self.marks and self.marks[-1][1] == chars_so_far:
+            self.marks.pop()
+        self.marks.append(mark)
+
+    def cut(self, at_ms: float) -> None:
+        self.cut_ms = at_ms if self.cut_ms is None else min(at_ms, self.cut_ms)
+
+    def heard(self, text: str, is_all_sent: bool) -> str:
+        limits = [limit for limit in (self.cut_ms, self.played_ms) if limit is not None]
+        heard_ms = min(limits, default=0) + 1  # Callers count in whole milliseconds.
+        if not limits or (is_all_sent and heard_ms >= self.sent_ms):
+            return text
+        times_ms, counts = zip((0.0, 0), *self.marks, strict=True)
+        at_most = heard_ms / 1000 * _FASTEST_CHARS_PER_S * self.speed
+        chars = int(min(np.interp(heard_ms, times_ms, counts), at_most))
+        while 0 < chars < len(text) and all(map(_is_in_a_word, text[chars - 1 : chars + 1])):
+            chars -= 1
+        return text[:chars].rstrip()
+
+
+def _is_in_a_word(char: str) -> bool:
+    return (char.isalnum() or char in "'\u2019") and char < "\u2e80"  # CJK has no spaces.
+
+
+class Entry(Struct, eq=False):
+    item: Item
+    playback: Playback | None = None
+
+    @property
+    def as_heard(self) -> Item:
+        item = self.item
+        if self.playback is None or not isinstance(item, Message):
+            return item
+        return item.but(speech=Speech(self.playback.heard(item.words, item.status == "completed")))
+
+
+class History:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries = list(entries)
+        self.recordings: dict[str, bytes] = {}  # Of the newest spoken turns, as 16 kHz PCM.
+
+    def find(self, item_id: str) -> Entry | None:
+        return next((entry for entry in reversed(self.entries) if entry.item.id == item_id), None)
+
+    def get(self, item_id: str, field: str = "item_id") -> Entry:
+        if entry := self.find(item_id):
+            return entry
+        message = f"the conversation has no item with the id {excerpt(item_id)}"
+        raise FleetError(Code.ITEM_NOT_FOUND, message, field)
+
+    def has_call(self, call_id: str) -> bool:
+        return any(isinstance(e.item, ToolCall) and e.item.call_id == call_id for e in self.entries)
+
+    def previous_id(self, entry: Entry) -> str | None:
+        at = self.entries.index(entry) if entry in self.entries else 0
+        return self.entries[at - 1].item.id if at else None
+
+    def insert(self, entry: Entry, after: str | None = None) -> list[str]:
+        """Return the ids of the oldest items, if any had to go to make room.
+
+        `after` is an id, or "" for the start. With none, or one that is gone, it goes last.
+        """
+        anchor = self.find(after) if after else None
+        at = self.entries.index(anchor) + 1 if anchor else 0 if after == "" else len(self.entries)
+        self.entries.insert(at, entry)
+        chars = sum(len(text_of(e.item)) for e in self.entries)
+        dropped = []
+        while len(self.entries) > 1 and (len(self.entries) > MAX_ITEMS or chars > MAX_CHARS):
+            oldest = min((e for e in self.entries if e is not entry), key=_is_instruction)
+            chars -= len(text_of(oldest.item))
+            dropped.append(oldest.item.id)
+            self.delete(oldest.item.id)
+        return dropped
+
+    def delete(self, item_id: str) -> None:
+        self.entries.remove(self.get(item_id))
+        self.recordings.pop(item_id, None)
+
+    def record(self, item_id: str, pcm: bytes) -> None:
+        self.recordings[item_id] = pcm
+        while sum(map(len, self.recordings.values())) > MAX_RECORDED_BYTES:
+            del self.recordings[next(iter(self.recordings))]
+
+    def set_transcript(self, item_id: str, text: str) -> None:
+        if (entry := self.find(item_id)) and isinstance(entry.item, Message):
+            entry.item = entry.item.but(speech=Speech(text))
+
+    def truncate(self, item_id: str, audio_end_ms: int) -> None:
+        playback = self._playback_of(item_id)
+        length_ms = playback.sent_ms if playback.cut_ms is None else playback.cut_ms
+        if audio_end_ms > length_ms + 1:
+            message = (
+                f"audio_end_ms is {audio_end_ms}, but the item has {length_ms:.0f} ms of audio"
+            )
+            raise FleetError(Code.INVALID_EVENT, message, "audio_end_ms")
+        playback.cut(audio_end_ms)
+
+    def acknowledge(self, item_id: str | None, played_ms: int) -> None:
+        spoken = (entry.item.id for entry in reversed(self.entries) if entry.playback)
+        if item_id := item_id or next(spoken, None):
+            self._playback_of(item_id).played_ms = played_ms
+
+    def _playback_of(self, item_id: str) -> Playback:
+        if playback := self.get(item_id).playback:
+            return playback
+        message = "the item is not one that the assistant has spoken"
+        raise FleetError(Code.INVALID_EVENT, message, "item_id")
+
+
+def _is_instruction(entry: Entry) -> bool:
+    return isinstance(entry.item, Message) and entry.item.role == "system"

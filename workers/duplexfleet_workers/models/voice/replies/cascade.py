@@ -1,0 +1,70 @@
+"""A model that only writes, with a voice that speaks each clause while the next is written."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+
+from duplexfleet.conversation import Setup
+from duplexfleet.events import Text
+from duplexfleet.media.audio import Samples
+from duplexfleet_workers.models.voice.replies.clauses import Clauses, speakable
+from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, Voice
+from duplexfleet_workers.models.voice.replies.prompt import Prompt
+from duplexfleet_workers.models.voice.replies.seam import AudioSpec, Meter, Piece, ReplyModel
+from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.session import Session
+
+_Line = tuple[Voice, str, float]  # With its speed.
+
+
+class Cascade(ReplyModel):
+    audio = AudioSpec(RATE_HZ)
+    has_speed = True
+
+    def __init__(self, writer: ReplyModel, voices: list[Voice], thread: ModelThread | None) -> None:
+        """With a `thread`, speech takes turns with the other stages on it."""
+        self.id = writer.id
+        self.description = f"Whisper, {writer.description or writer.id} and Piper."
+        self.listens, self.calls_tools = writer.listens, writer.calls_tools
+        self._writer = writer
+        self._voices = {voice.name: voice for voice in voices}
+        self.voices = tuple(self._voices)
+        if len({voice.language for voice in voices}) == 1:
+            self.language = voices[0].language
+        self._synthesiser = thread.mapper(_speak_lines, max_batch=1) if thread else None
+
+    async def warm_up(self) -> None:
+        await self._writer.warm_up()
+
+    async def reply(
+        self, session: Session, prompt: Prompt, meter: Meter
+    ) -> AsyncGenerator[Piece, None]:
+        setup, clauses = prompt.setup, Clauses()
+        async with contextlib.aclosing(self._writer.reply(session, prompt, meter)) as pieces:
+            while True:
+                piece = await anext(pieces, None)
+                text = piece.text if setup.speaks and isinstance(piece, Text) else None
+                for clause in clauses.flush() if text is None else clauses.feed(text):
+                    # The text goes just ahead of its audio, which tells where each word lies.
+                    yield Text(clause)
+                    if words := speakable(clause):
+                        yield await self._speak(session, words, setup)
+                if piece is None:
+                    return
+                if text is None:
+                    yield piece
+
+    async def prepare(self, session: Session, prompt: Prompt) -> None:
+        await self._writer.prepare(session, prompt)
+
+    async def forget(self, session: Session) -> None:
+        await self._writer.forget(session)
+
+    async def _speak(self, session: Session, words: str, setup: Setup) -> Samples:
+        voice = self._voices[setup.voice]
+        if self._synthesiser is None:
+            return await session.run_blocking(voice.speak, words, setup.speed)
+        return await self._synthesiser.call((voice, words, setup.speed))
+
+
+def _speak_lines(lines: Sequence[_Line]) -> list[Samples]:
+    return [voice.speak(words, speed) for voice, words, speed in lines]

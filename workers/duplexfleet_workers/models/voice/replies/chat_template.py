@@ -1,0 +1,55 @@
+"""From a prompt to the tokens of a checkpoint's chat template."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from duplexfleet.conversation import Item, Message
+from duplexfleet_workers.models.text.tokens import Vocabulary
+from duplexfleet_workers.models.voice.replies import tool_talk
+from duplexfleet_workers.models.voice.replies.prompt import Prompt, chat_messages, text_of
+
+_MESSAGE_FRAME_TOKENS, _TOOL_FRAME_TOKENS = 8, 32
+_NO_WORDS = Message("", "user", "...")
+
+
+class ChatTemplate:
+    """Any thread may use it."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context_tokens: int) -> None:
+        if not tokenizer.chat_template:
+            raise ValueError("it has no chat template: choose an instruct model")
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._context_tokens = context_tokens
+        markers = [t for t in tokenizer.get_added_vocab() if len(t) > 1 and not t.isspace()]
+        self._marker = re.compile("|".join(map(re.escape, [*markers, *tool_talk.TAGS])))
+
+    def tokens(self, prompt: Prompt) -> list[int]:
+        room = self._context_tokens - prompt.max_new_tokens - len(self._render(prompt, [_NO_WORDS]))
+        return self._render(prompt, prompt.fitted(self._tokens_of, room))
+
+    def tokens_ahead(self, prompt: Prompt) -> list[int]:
+        """They begin as those of the next turn will."""
+        items = [*prompt.items, _NO_WORDS]
+        return self.tokens(Prompt(prompt.setup, items, prompt.max_new_tokens))
+
+    def _tokens_of(self, item: Item) -> int:
+        frame = _MESSAGE_FRAME_TOKENS if isinstance(item, Message) else _TOOL_FRAME_TOKENS
+        return frame + len(self._vocabulary.markup(self._defused(text_of(item))))
+
+    def _render(self, prompt: Prompt, items: Sequence[Item]) -> list[int]:
+        given = chat_messages(prompt.setup.instructions, items), tool_talk.described(prompt.tools)
+        messages, tools = json.loads(self._defused(json.dumps(given, ensure_ascii=False)))
+        text = self._tokenizer.apply_chat_template(
+            tool_talk.as_plain_chat(messages, tools) or [{"role": "user", "content": ""}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,  # A caller would hear the thoughts, or wait through them.
+        )
+        return self._vocabulary.markup(text)
+
+    def _defused(self, text: str) -> str:
+        """A zero-width space keeps a caller's `<|im_end|>` from becoming the control token."""
+        return self._marker.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
