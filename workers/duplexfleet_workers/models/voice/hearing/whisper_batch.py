@@ -4,18 +4,29 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from duplexfleet_workers.models.voice.hearing.whisper_network import Span, WhisperNetwork
+from duplexfleet_workers.models.voice.hearing.whisper_network import (
+    FRAMES_PER_POSITION,
+    Span,
+    WhisperNetwork,
+)
+
+_ENCODER_BATCH = 8
+_SLICE_POSITIONS = 800  # Times layers, in one step on a CPU. A step does at least one layer.
+_LOOP_TOKENS = 8  # Fewer may well be "no, no, no" or part of a telephone number.
 
 
 @dataclass(frozen=True, eq=False)
 class Phrase:
-    features: Tensor
+    features: NDArray[np.float32]
     language: str  # Empty to detect it.
     prompt: Sequence[int]
     max_new_tokens: int
+    stops_at_loop: bool = False
 
 
 @dataclass
@@ -23,6 +34,7 @@ class Reading:
     """What has been made of a phrase so far."""
 
     language: str
+    language_probability: float  # 1 if it was given.
     no_speech_probability: float
     tokens: list[int] = field(default_factory=list)
     log_probabilities: list[float] = field(default_factory=list)  # The end token's too.
@@ -34,6 +46,18 @@ class Reading:
     @property
     def mean_log_probability(self) -> float:
         return sum(self.log_probabilities) / max(len(self.log_probabilities), 1)
+
+    @property
+    def looped_tokens(self) -> int:
+        """How many of the last tokens only say again what came just before them."""
+        tokens = self.tokens
+        for period in range(1, len(tokens) // 2 + 1):
+            run = 0
+            while run + period < len(tokens) and tokens[-1 - run] == tokens[-1 - run - period]:
+                run += 1
+            if run >= period and run + period >= _LOOP_TOKENS:
+                return run
+        return 0
 
 
 Outcome = tuple[Sequence[Reading], bool] | Exception
@@ -51,6 +75,14 @@ class _Row:
     reading: Reading | None = None
     ending: Outcome | None = None
 
+    @property
+    def positions(self) -> int:
+        return int(self.job.features.shape[-1]) // FRAMES_PER_POSITION
+
+    def end(self, outcome: Outcome) -> None:
+        self.ending, self.unread = outcome, []
+        self.hidden, self.memory, self.cache = None, [], []  # A traceback may keep the row alive.
+
 
 class WhisperBatch:
     """Each step does a slice of encoding, then gives every encoded phrase its next token.
@@ -61,9 +93,10 @@ class WhisperBatch:
 
     def __init__(self, network: WhisperNetwork) -> None:
         self._network = network
-        self._on_cpu = network.device.type == "cpu"
+        on_cpu = network.device.type == "cpu"
+        self._encodes_together = not on_cpu
         self._stages = network.encoder_layers + network.decoder_layers
-        self._slice_tokens = 64 if self._on_cpu else 2048
+        self._slice_tokens = 64 if on_cpu else 2048
         self._rows: dict[Phrase, _Row] = {}
         tokens = network.tokens
         self._language_tokens = list(tokens.languages.values())
@@ -84,23 +117,23 @@ class WhisperBatch:
 
     def _encode_some(self, waiting: list[_Row]) -> None:
         network = self._network
-        if self._on_cpu:
-            # A CPU encodes no faster in a batch. It takes the phrase with the least work left, for
-            # as long as one layer of a full window would take.
-            rows = [min(waiting, key=lambda r: _frames(r) * (self._stages - r.stages_done))]
-            budget = 2 * network.window_positions / _frames(rows[0])
+        if self._encodes_together:
+            rows = [row for row in waiting if row.positions == waiting[0].positions]
+            rows, layers_left = rows[:_ENCODER_BATCH], math.inf
         else:
-            rows = [row for row in waiting if _frames(row) == _frames(waiting[0])][:8]
-            budget = math.inf
-        while (rows := [r for r in rows if not r.ending and not r.unread]) and budget > 0:
-            budget -= 1 if rows[0].stages_done < network.encoder_layers else 1 / 6
+            # A CPU encodes no faster in a batch, and everyone would wait for the longer step.
+            rows = [min(waiting, key=lambda row: row.positions * (self._stages - row.stages_done))]
+            layers_left = _SLICE_POSITIONS / rows[0].positions
+        while layers_left > 0 and (rows := [r for r in rows if not r.ending and not r.unread]):
+            # A memory takes two of the twelve squares of weights that an encoder layer has.
+            layers_left -= 1 if rows[0].stages_done < network.encoder_layers else 2 / 12
             _isolating(self._encode_stage, rows)
 
     def _encode_stage(self, rows: list[_Row]) -> None:
         """A stage is an encoder layer, or after those the memory of one decoder layer."""
         network, stage = self._network, rows[0].stages_done
         if stage == 0:
-            hidden = network.embed(torch.stack([row.job.features for row in rows]))
+            hidden = network.embed([row.job.features for row in rows])
         else:
             hidden = torch.stack([row.hidden for row in rows if row.hidden is not None])
         if stage < network.encoder_layers:
@@ -136,7 +169,7 @@ class WhisperBatch:
         # Nothing below can fail, so after a failure above each row can take this step again.
         for row, span, (token, chance) in zip(rows, spans, choices, strict=True):
             if math.isnan(chance):
-                row.ending, row.unread = ValueError("Whisper's scores are not numbers"), []
+                row.end(ValueError("Whisper's scores are not numbers"))
             elif row.reading is None:
                 row.reading = begun[row]
                 row.unread = tokens.opening(row.job.prompt, row.reading.language)
@@ -147,31 +180,28 @@ class WhisperBatch:
                     self._extend(row, row.reading, token, chance)
 
     def _cache_tokens(self, job: Phrase) -> int:
-        tokens = self._network.tokens
-        any_language = job.language or next(iter(tokens.languages), "")
-        count = len(tokens.opening(job.prompt, any_language)) + job.max_new_tokens
+        count = self._network.tokens.opening_tokens + len(job.prompt) + job.max_new_tokens
         if count > self._network.context_tokens:
             raise ValueError(f"{count} tokens do not fit {self._network.context_tokens}")
         return count
 
     def _begin(self, job: Phrase, scores: Tensor) -> Reading:
-        tokens, language = self._network.tokens, job.language
-        if not language and tokens.languages:
-            language = list(tokens.languages)[int(scores[self._language_tokens].argmax())]
-        return Reading(language or "en", float(scores.softmax(-1)[tokens.no_speech]))
+        tokens = self._network.tokens
+        no_speech = float(scores.softmax(-1)[tokens.no_speech])
+        if job.language or not tokens.languages:
+            return Reading(job.language or "en", 1.0, no_speech)
+        probability, index = scores[self._language_tokens].softmax(-1).max(-1)
+        return Reading(list(tokens.languages)[int(index)], float(probability), no_speech)
 
     def _extend(self, row: _Row, reading: Reading, token: int, log_probability: float) -> None:
         reading.log_probabilities.append(log_probability)
         if token != self._network.tokens.end:
             reading.tokens.append(token)
-        if reading.has_ended or len(reading.tokens) >= row.job.max_new_tokens:
-            row.ending = [reading], True
+        is_full = len(reading.tokens) >= row.job.max_new_tokens
+        if reading.has_ended or is_full or (row.job.stops_at_loop and reading.looped_tokens):
+            row.end(([reading], True))
         else:
             row.unread = [token]
-
-
-def _frames(row: _Row) -> int:
-    return row.job.features.shape[-1]
 
 
 def _isolating(work: Callable[[list[_Row]], None], rows: list[_Row]) -> None:
@@ -182,7 +212,7 @@ def _isolating(work: Callable[[list[_Row]], None], rows: list[_Row]) -> None:
         return
     except Exception as error:
         if len(rows) == 1:
-            rows[0].ending, rows[0].unread = error, []
+            rows[0].end(error)
             return
     for row in rows:
         _isolating(work, [row])

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
-from torch.nn.functional import gelu, pad, scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import AutoTokenizer, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 
 SAMPLES_PER_POSITION = 320
+FRAMES_PER_POSITION = 2
 
 _ISO_CODES = {"jw": "jv"}
 
@@ -35,6 +37,7 @@ class WhisperTokens:
             codes = {name.strip("<|>"): token for name, token in config.lang_to_id.items()}
             self.languages = {_ISO_CODES.get(code, code): token for code, token in codes.items()}
         self._config = config
+        self.opening_tokens = 5 if self.languages else 3  # At most, beside the prompt's own.
         # Without the added tokens: timestamps are not marked special, so text could spell them.
         whole = tokenizer.backend_tokenizer
         self._plain = Tokenizer(whole.model)
@@ -82,33 +85,37 @@ class WhisperNetwork:
         self._decoder: Any = pack_linears(model.model.decoder, usual_rows=16)
         self._head = pack_linears(model.proj_out, usual_rows=4)
         extractor = WhisperFeatureExtractor.from_pretrained(folder)
-        self._mel_filters = torch.from_numpy(extractor.mel_filters.T).float()
-        self._taper = torch.hann_window(extractor.n_fft)
-        self._hop_samples: int = extractor.hop_length
+        self._mel_filters = np.ascontiguousarray(extractor.mel_filters.T, np.float32)
+        self._taper = np.hanning(extractor.n_fft + 1)[:-1].astype(np.float32)
 
-    def features(self, samples: NDArray[np.float32], positions: int) -> Tensor:
-        """The log-mel spectrogram, padded with silence to `positions`. Any thread may call it."""
-        size, room = len(self._taper), positions * SAMPLES_PER_POSITION
-        padded = pad(torch.tensor(samples), (0, min(size, room - len(samples))))
-        spectrum = torch.stft(
-            padded, size, self._hop_samples, window=self._taper, return_complex=True
-        )
-        power = self._mel_filters @ torch.view_as_real(spectrum).square().sum(-1)
-        level = pad(power, (0, room // self._hop_samples - power.shape[1])).clamp(1e-10).log10()
-        return level.clamp(level.max() - 8) / 4 + 1
+    def features(self, samples: NDArray[np.float32], positions: int) -> NDArray[np.float32]:
+        """The log-mel spectrogram, [mel, frame], padded with silence to `positions`.
 
-    def embed(self, features: Tensor) -> Tensor:
-        """From [phrase, mel, frame] to the encoder's input, [phrase, position, width]."""
+        Any thread may call it. It avoids torch and BLAS, whose threads would crowd the model's.
+        """
+        size, hop = len(self._taper), SAMPLES_PER_POSITION // FRAMES_PER_POSITION
+        padded = np.pad(samples, (0, min(size, positions * SAMPLES_PER_POSITION - len(samples))))
+        frames = sliding_window_view(np.pad(padded, size // 2, "reflect"), size)[:-1:hop]
+        spectrum = np.abs(np.fft.rfft(frames * self._taper)) ** 2
+        power = np.einsum("mf,tf->mt", self._mel_filters, spectrum)
+        power = np.pad(power, [(0, 0), (0, positions * FRAMES_PER_POSITION - len(frames))])
+        level = np.log10(np.maximum(power, 1e-10))
+        features: NDArray[np.float32] = np.maximum(level, level.max() - 8) / 4 + 1
+        return features
+
+    def embed(self, features: Sequence[NDArray[np.float32]]) -> Tensor:
+        """The encoder's input, [phrase, position, width]."""
         encoder = self._encoder
-        hidden = gelu(encoder.conv2(gelu(encoder.conv1(features.to(encoder.conv1.weight)))))
-        embedded: Tensor = hidden.mT + encoder.embed_positions.weight[: hidden.shape[-1]]
-        return embedded.contiguous()
+        batch = torch.from_numpy(np.stack(features)).to(encoder.conv1.weight)
+        hidden = gelu(encoder.conv2(gelu(encoder.conv1(batch)))).mT.contiguous()
+        embedded: Tensor = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
+        return embedded
 
     def encode(self, layer: int, hidden: Tensor) -> Tensor:
-        hidden = self._encoder.layers[layer](hidden, None)
+        encoded: Tensor = self._encoder.layers[layer](hidden, None)
         if layer == self.encoder_layers - 1:
-            hidden = self._encoder.layer_norm(hidden)
-        return hidden
+            encoded = self._encoder.layer_norm(encoded)
+        return encoded
 
     def memorise(self, layer: int, encoded: Tensor) -> list[Tensor]:
         """For each phrase, the keys and values through which a decoder layer hears it."""
