@@ -137,5 +137,7 @@ def _is_noise(reading: Reading) -> bool:
 def _is_doubtful(reading: Reading, text: str) -> bool:
     words = _words(text)
     says_it_again = any(words == words[:n] * (len(words) // n) for n in range(1, len(words)))
-    is_unsure = reading.mean_log_probability < -1 or reading.language_probability < 0.4
+    # In a cut window a word or two of English easily passes for another language.
+    enough = 0.4 if reading.language == "en" else 0.8
+    is_unsure = reading.mean_log_probability < -1 or reading.language_probability < enough
     return says_it_again or is_unsure or not words or not reading.has_ended
