@@ -5,12 +5,25 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from duplexfleet.events import Cancel, Commit, PlaybackAck, Respond, ResponseStarted, Text, Visual
+from duplexfleet.conversation import Message
+from duplexfleet.events import (
+    Cancel,
+    ClearAudio,
+    Commit,
+    CreateItem,
+    PlaybackAck,
+    Respond,
+    ResponseStarted,
+    Text,
+    Visual,
+)
 from duplexfleet_workers.models.echo.model import EchoModel
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
+from duplexfleet_workers.models.voice.model import VoiceModel
 from examples.shouter import Shouter
 from tests.support.footage import plain, saved, word
+from tests.support.llm_servers import SMOL_LM
 from tests.support.offline import assert_well_formed, call, loaded
 from tests.support.tiny_mage import write_checkpoint
 
@@ -21,10 +34,16 @@ class Case:
     settings: dict = field(default_factory=dict)
     # Two callers, each with input that only sets the scene and then input that is answered.
     callers: tuple = (([], [Text("one two")]), ([], [Text("three")]))
+    controls: tuple = (Commit(), Respond(), PlaybackAck(1), Cancel())
 
 
 def viewers(*pictures):
     return tuple(([Visual("image", saved(p))], [Text("What is written here?")]) for p in pictures)
+
+
+def talkers(*names):
+    said = (Message("", "user", f"My name is {name}. What is my name?") for name in names)
+    return tuple(([CreateItem(message)], [Respond()]) for message in said)
 
 
 SHADES = viewers(plain("gray"), plain("white"))
@@ -36,11 +55,18 @@ CASES = {
     "hooks": Case(VisionModel, {"adapter": "examples.darkness_alarm:hooks"}, SHADES),
     "mage": Case(VisionModel, {"trust_remote_code": True, **SHORT}, UNLIKE),
     "smolvlm": Case(VisionModel, {"model": CPU_DEFAULT, **SHORT}, viewers(word("GO"), word("UP"))),
+    "voice": Case(
+        VoiceModel,
+        {"model": SMOL_LM, "asr_model": "openai/whisper-tiny", **SHORT},
+        talkers("Ada", "Bob"),
+        (ClearAudio(), PlaybackAck(1), Cancel()),
+    ),
 }
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] if n == "smolvlm" else []) for n in CASES]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] if n in ("smolvlm", "voice") else []) for n in CASES],
 )
 async def test_contract(name, tmp_path):
     case = CASES[name]
@@ -57,7 +83,7 @@ async def test_contract(name, tmp_path):
         await model.warm_up()
 
         # Control events alone start nothing.
-        assert await said(Commit(), Respond(), PlaybackAck(1), Cancel()) == []
+        assert await said(*case.controls) == []
 
         # Callers in one batch get what each would get alone.
         alone = await said(*context, *prompt)

@@ -9,15 +9,25 @@ from duplexfleet.errors import Code
 from duplexfleet.plane.keys import LAYOUT
 from duplexfleet.settings import flag_name
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
 from duplexfleet_ops.launch.fleet import LaunchSettings
 from duplexfleet_workers import api
 from duplexfleet_workers.models.vision.settings import VisionSettings
+from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from tests.support.footage import clip, plain
 from tests.support.processes import ROOT, run
 
-SETTINGS = (GatewaySettings, LaunchSettings, VisionSettings, WatchSettings, WorkerSettings)
+SETTINGS = (
+    GatewaySettings,
+    LaunchSettings,
+    TalkSettings,
+    VisionSettings,
+    VoiceSettings,
+    WatchSettings,
+    WorkerSettings,
+)
 
 
 def page(name):

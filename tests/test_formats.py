@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from duplexfleet import conversation as c
 from duplexfleet import envelope
 from duplexfleet import events as e
 from duplexfleet.errors import FleetError
@@ -39,6 +40,44 @@ EVENTS_V1 = [
     e.Error("invalid_event", "message", "field"),
     e.Closed(e.Error("model_error", "message")),
 ]
+SETUP = c.Setup(
+    model="m", input_format=e.AudioFormat("mulaw", 8000), tools=(c.Tool("f", "d", b"{}"),)
+)
+CHANGE = c.Change(SETUP, ("model", "tools"), (c.Notice("voice", "no"),))
+SPOKEN = c.Message("a", "user", "text", c.Speech("words", b"\0\1"), "incomplete")
+CALL = c.ToolCall("b", "call", "f", "{}")
+USAGE = c.Usage(5, 4, 3, 2, 1)
+CONVERSATION_V1 = [
+    e.Open("sess", SETUP),
+    e.Configure(CHANGE, request_id="event_1"),
+    e.ClearAudio(),
+    e.Commit(responds=True),
+    e.CreateItem(c.ToolResult("c", "call", "output"), "b"),
+    e.RetrieveItem("a"),
+    e.DeleteItem("a"),
+    e.TruncateItem("a", 40),
+    e.Respond(CHANGE, True, (c.Reference("a"), CALL), {"k": "v"}),
+    e.Cancel(2),
+    e.PlaybackAck(7, "a"),
+    e.Opened("sess", "m", ("audio",), ("audio",), False, SETUP),
+    e.Configured(SETUP, CHANGE.notices),
+    e.SpeechStarted("a", 1),
+    e.SpeechStopped("a", 2),
+    e.SilenceTimedOut("a", 1, 2),
+    e.Committed("a", "z"),
+    e.AudioCleared(),
+    e.ItemAdded(SPOKEN, "z"),
+    e.ItemDone(CALL, "a", 1),
+    e.ItemRetrieved(SPOKEN),
+    e.ItemDeleted("a"),
+    e.ItemTruncated("a", 40),
+    e.TranscriptDelta("a", "wor"),
+    e.TranscriptDone("a", "words", USAGE),
+    e.TranscriptFailed("a", e.Error("model_error", "message")),
+    e.ResponseStarted(1, c.Summary(is_aside=True, voice="v", metadata={"k": "v"})),
+    e.Delta(1, e.CallDelta("call", "f", "{")),
+    e.ResponseEnded(1, "completed", None, c.Summary(items=(CALL,), usage=USAGE, is_cut_short=True)),
+]
 
 
 def sample(name):
@@ -48,7 +87,13 @@ def sample(name):
 def test_version_1_envelopes_open_and_every_event_has_a_sample():
     unpacker = envelope.Unpacker(e.Input | e.Output)
     assert list(map(unpacker.feed, sample("envelopes-v1.msgpack"))) == EVENTS_V1
-    assert set(map(type, EVENTS_V1)) == set(typing.get_args(e.Input | e.Output))
+    assert list(map(unpacker.feed, sample("envelopes-conversation-v1.msgpack"))) == CONVERSATION_V1
+    assert set(map(type, EVENTS_V1 + CONVERSATION_V1)) == set(typing.get_args(e.Input | e.Output))
+
+
+def test_the_defaults_that_stored_settings_leave_out_are_those_of_version_1():
+    stored = json.loads((SAMPLES / "setup-defaults-v1.json").read_text())
+    assert msgspec.convert(stored, c.Setup) == c.Setup()
 
 
 async def test_a_session_in_version_1_keys_goes_on(fleet):

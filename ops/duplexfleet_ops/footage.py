@@ -5,11 +5,9 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from PIL import Image
 
-from duplexfleet.errors import SetupError
 from duplexfleet.limits import MAX_CLIP_S, MAX_MESSAGE_BYTES
 from duplexfleet.media.clips import Clip, ClipLimits, open_clip
 from duplexfleet.media.encoding import encode_jpeg, encode_mp4
@@ -28,16 +26,6 @@ _OWN_FILE = ClipLimits(side_px=16_384, duration_s=math.inf, packets=math.inf, de
 class Cut:
     file: bytes
     end_s: float
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if not data:
-        raise SetupError(f"{path} is empty")
-    return data
 
 
 def as_picture(data: bytes) -> bytes | None:

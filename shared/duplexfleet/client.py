@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, Self
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import msgspec
 import pybase64
@@ -30,11 +29,12 @@ from duplexfleet.events import (
     ResponseStarted,
     Text,
 )
-from duplexfleet.limits import MAX_OPEN_S, MIB
+from duplexfleet.limits import MAX_OPEN_S
+from duplexfleet.sockets import DEFAULT_URL, open_socket, why_closed
 
 __all__ = ["ClientSession", "ServerEvent", "connect"]
 
-DEFAULT_URL = "ws://127.0.0.1:8090"
+_ROUTE = "/v1/mage-vl/duplex"
 
 ServerEvent = ResponseStarted | Delta | ResponseEnded | NothingToCancel | Error
 
@@ -118,10 +118,7 @@ class ClientSession:
         reason = closed.rcvd.reason if closed.rcvd else ""
         if self._last_error is not None and self._last_error.code == reason:
             return FleetError(reason, self._last_error.message)
-        if closed.rcvd and closed.rcvd.code == websockets.CloseCode.MESSAGE_TOO_BIG:
-            return FleetError(Code.MESSAGE_TOO_LARGE, f"the gateway closed the session: {reason}")
-        code = reason if reason in set(Code) else Code.CONNECTION_LOST
-        return FleetError(code, f"the session has ended ({reason or 'connection lost'})")
+        return why_closed(closed)
 
 
 @contextlib.asynccontextmanager
@@ -133,33 +130,8 @@ async def connect(
     session_id: str | None = None,
 ) -> AsyncIterator[ClientSession]:
     """Open a session on the gateway at `url`. A refusal is raised as a `FleetError`."""
-    async with await _open_socket(url, token, model=model, session_id=session_id) as socket:
+    async with await open_socket(url, _ROUTE, token, model=model, session_id=session_id) as socket:
         yield ClientSession(socket, await _greeting(socket))
-
-
-async def _open_socket(url: str, token: str | None, **query: str | None) -> ClientConnection:
-    try:
-        parts = urlsplit(url if "://" in url else f"ws://{url}")
-        given = {name: value for name, value in query.items() if value is not None}
-        address = parts._replace(
-            scheme=parts.scheme.replace("http", "ws"),
-            path=parts.path.rstrip("/") or "/v1/mage-vl/duplex",
-            query=urlencode(dict(parse_qsl(parts.query)) | given),
-        )
-        # A header holds bytes, which the library takes as Latin-1.
-        bearer = f"Bearer {token}".encode().decode("latin-1")
-        return await websockets.connect(
-            address.geturl(),
-            additional_headers={"Authorization": bearer} if token else None,
-            compression=None,
-            max_size=64 * MIB,
-            ping_timeout=330,  # Long: a gateway that holds back our input reads no pings either.
-        )
-    except (OSError, ValueError, websockets.WebSocketException) as error:
-        if isinstance(error, websockets.InvalidStatus) and error.response.status_code == 403:
-            message = "the gateway refused the connection: check the token and the URL's path"
-            raise FleetError(Code.UNAUTHORIZED, message) from None
-        raise FleetError(Code.CONNECTION_LOST, f"cannot connect to {url}: {error}") from None
 
 
 async def _greeting(socket: ClientConnection) -> Opened:

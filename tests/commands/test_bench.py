@@ -5,6 +5,7 @@ import json
 import pytest
 
 from duplexfleet_ops.bench.plane import Caller, tally
+from tests.support.llm_servers import SMOL_LM
 from tests.support.processes import run
 
 
@@ -28,3 +29,14 @@ def test_vision_and_its_baseline_do_the_same_work():
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert (report["windows"], report["identical_remarks"]) == (1, 1)
+
+
+@pytest.mark.slow
+def test_voice_and_its_baseline_do_the_same_work():
+    small = f"--callers 1 --turns 1 --max-new-tokens 6 --device cpu --model {SMOL_LM}"
+    result = run("bench", "voice", *small.split(), "--asr-model", "openai/whisper-tiny", "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["reply"]["tokens"] == 6
+    for shares in (report["fleet_shares"], report["baseline_shares"]):
+        assert sum(shares.values()) == pytest.approx(1, abs=0.03)

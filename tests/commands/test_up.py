@@ -127,6 +127,7 @@ async def test_honcho_runs_the_procfile(tmp_path):
     }
     with Process([tools / "honcho", "start"], tmp_path, **environment) as honcho:
         honcho.wait_for_line(r"vision\.1 .*serving ", patience_s=280)
+        honcho.wait_for_line(r"voice\.1 .*serving ", patience_s=280)
         await eventually(lambda: echoes(f"ws://127.0.0.1:{port}"))
         async with connect(f"ws://127.0.0.1:{port}") as session:
             assert "SmolVLM2" in session.opened.model

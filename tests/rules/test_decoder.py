@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duplexfleet_workers.models.text.decoder import Decoder, Generation
+from duplexfleet_workers.models.text.decoder import Decoder, Generation, Memory
 
 STOP = 3
 
@@ -85,6 +85,52 @@ def test_output_equals_generate_as_callers_join_and_leave(pair, callers):
         assert job in finished or end - start < 999
 
 
+TURNS = st.tuples(st.integers(0, 80), st.lists(st.integers(4, 47), min_size=1, max_size=30))
+
+
+@settings(max_examples=25)
+@given(
+    callers=st.lists(
+        st.lists(st.tuples(TURNS, st.sampled_from([1, 3, 999])), min_size=3, max_size=3),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_a_memory_changes_no_output_however_the_history_is_edited_or_cut_off(pair, callers):
+    decoder, histories, memories = (
+        pair.decoder(),
+        [[] for _ in callers],
+        [Memory() for _ in callers],
+    )
+    for turns in zip(*callers, strict=True):
+        schedule = {
+            Generation([history[:kept] + added], 6, memory): (0, stay)
+            for ((kept, added), stay), history, memory in zip(
+                turns, histories, memories, strict=True
+            )
+        }
+        said, finished = decode(decoder, schedule)
+        for job in schedule:
+            assert said[job] == pair.expected(job)[: None if job in finished else len(said[job])]
+        histories = [job.prompt[0] + said[job] for job in schedule]
+
+
+def test_a_remembered_prompt_is_not_read_again(pair):
+    decoder, memory = Decoder(pair.ours.model, pair.ours.lm_head, [], slice_tokens=16), Memory()
+    decode(decoder, {Generation([[7] * 300], 1, memory): (0, 999)})
+    ((tokens, _),) = decoder.step([Generation([[7] * 300 + [8, 9]], 4, memory)])
+    assert len(tokens) == 1
+
+
+def test_a_chooser_picks_stops_or_fails_for_its_own_job_alone(pair):
+    wishes = iter([11, 12, None])
+    plain, steered = Generation([[5, 6]], 8), Generation([[5]], 8, choose=lambda _: next(wishes))
+    broken = Generation([[5]], 8, choose=lambda _: 1 / 0)
+    said, finished = decode(pair.decoder(), dict.fromkeys([steered, broken, plain], (0, 999)))
+    assert (said[steered], said[plain]) == ([11, 12], pair.expected(plain))
+    assert isinstance(finished[broken], ZeroDivisionError)
+
+
 def test_answers_go_on_while_a_long_prompt_is_read(pair):
     decoder = pair.decoder()
     talker = next(
@@ -130,7 +176,9 @@ def test_tensor_code_imports_without_the_servers_dependencies():
     absent = ["av", "duplexfleet", "fastapi", "msgspec", "pybase64", "redis"]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent}));"
-        "from duplexfleet_workers.models.vision import mage_network, smolvlm_network"
+        "from duplexfleet_workers.models.vision import mage_network, smolvlm_network;"
+        "from duplexfleet_workers.models.voice.hearing import whisper_network;"
+        "from duplexfleet_workers.models.voice.replies import omni_network"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

@@ -3,7 +3,8 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from duplexfleet.events import Delta, ResponseEnded, ResponseStarted
+from duplexfleet.conversation import Setup
+from duplexfleet.events import Delta, ResponseEnded, ResponseStarted, Text
 from duplexfleet.tasks import running
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
@@ -23,7 +24,8 @@ class Recorder(list):
     def texts(self):
         """What each completed response said."""
         done = [event.index for event in self.of(ResponseEnded) if event.status == "completed"]
-        return ["".join(d.content.text for d in self.of(Delta) if d.index == i) for i in done]
+        texts = [delta for delta in self.of(Delta) if isinstance(delta.content, Text)]
+        return ["".join(d.content.text for d in texts if d.index == i) for i in done]
 
 
 def assert_well_formed(events):
@@ -71,10 +73,10 @@ class Call:
 
 
 @contextlib.asynccontextmanager
-async def call(model, checkpoint=None):
+async def call(model, checkpoint=None, **setup):
     output = Recorder()
     with ThreadPoolExecutor(4) as threads:
-        session = Session("test", output, threads)
+        session = Session("test", output, threads, Setup(**setup) if model.spec.converses else None)
         adapter = await model.open(session)
         try:
             if checkpoint is not None:

@@ -18,7 +18,9 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_KINDS = ["vision", "echo"]
+_DEFAULT_KINDS = ["vision", "voice", "echo"]
+_ROUTES = {"voice": "/v1/realtime"}
+_USUAL_ROUTE = "/v1/mage-vl/duplex"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -26,7 +28,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "kinds",
         nargs="*",
         metavar="KIND",
-        help="by default vision and echo; --model and --adapter apply to the first",
+        help="by default vision, voice and echo; --model and --adapter apply to the first",
     )
     groups = kinds.worker_flag_groups(argv)
     given = flags.parse(parser, argv, {"up": LaunchSettings, "gateway": GatewaySettings, **groups})
@@ -64,7 +66,9 @@ async def _run(plan: FleetPlan) -> None:
         if shutdown.requested.is_set():
             return
         models = ", ".join(fleet.models)
-        print(f"Ready: connect to {fleet.url}/v1/mage-vl/duplex (models: {models})", flush=True)
+        routes = dict.fromkeys(_ROUTES.get(kind.name, _USUAL_ROUTE) for kind in plan.kinds)
+        places = " or ".join(fleet.url + route for route in routes)
+        print(f"Ready: connect to {places} (models: {models})", flush=True)
         await first_of(fleet.keep_running(), shutdown.requested.wait())
         if not shutdown.urgent.is_set():
             await first_of(fleet.drain(), shutdown.urgent.wait())

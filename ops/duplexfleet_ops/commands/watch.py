@@ -13,23 +13,21 @@ from pydantic import Field
 from rich.console import Console
 from rich.progress import Progress
 
-from duplexfleet.client import DEFAULT_URL, ClientSession, connect
+from duplexfleet.client import ClientSession, connect
 from duplexfleet.errors import FleetError, SetupError
 from duplexfleet.events import Delta, Error, ResponseEnded, Text
-from duplexfleet.settings import Settings, Token
 from duplexfleet.tasks import running, see_through
 from duplexfleet_ops import flags, footage
+from duplexfleet_ops.file_client import ClientSettings, read_file
 
 _DESCRIBE = "Describe what you see."
 
 
-class WatchSettings(Settings):
+class WatchSettings(ClientSettings):
     ask: str | None = Field(
         default=None,
         description="a question about the file; without one a video is played as if live",
     )
-    url: str = Field(default=DEFAULT_URL, description="the gateway")
-    auth_token: Token | None = Field(default=None, description="the gateway's bearer token")
     model: str | None = Field(default=None, description="a model's id or kind; by default, vision")
     window_s: float = Field(
         default=1.0, ge=0.1, le=30, description="seconds of video in each live window"
@@ -46,7 +44,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="a video or a picture")
     parser.add_argument("-o", dest="output", default=argparse.SUPPRESS, help="short for --output")
     given = flags.parse(parser, argv, {"watch": WatchSettings})
-    data = footage.read_file(Path(str(given.pop("file"))))
+    data = read_file(Path(str(given.pop("file"))))
     settings = WatchSettings.load(given)
     if settings.ask is not None and not settings.ask.strip():
         raise SetupError("--ask is empty: give a question, or leave the flag out")
@@ -82,8 +80,7 @@ class Viewing:
         clip = (
             None if picture or not settings.ask else await asyncio.to_thread(footage.summary, data)
         )
-        token = settings.auth_token.get_secret_value() if settings.auth_token else None
-        async with connect(settings.url, model=settings.model, token=token) as session:
+        async with connect(settings.url, model=settings.model, token=settings.token) as session:
             self._console.print(f"Watching with {session.opened.model}...")
             if picture or clip:
                 # Asked first, so that the answer comes before any remark on the same window.

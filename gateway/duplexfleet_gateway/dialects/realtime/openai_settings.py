@@ -21,7 +21,7 @@ _MAX_RECOGNITION_PROMPT_BYTES = 4 * KIB
 _MAX_NOTICES = 32
 _PCM_RATES_HZ = 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000
 _SILENCE_MS_BY_EAGERNESS = {"low": 1200, "medium": 700, "auto": 700, "high": 400}
-_SAID_BY_THE_SERVER = "id", "object", "expires_at"
+_SAID_BY_THE_SERVER = "id", "object", "expires_at", "served_model"
 
 
 class _Reading:

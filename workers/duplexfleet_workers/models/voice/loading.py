@@ -23,7 +23,7 @@ CPU_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_WRITER = "Qwen/Qwen3-4B-Instruct-2507"
 
 # The decoder's attention is plain and causal, and its logits are the head's own.
-_WRITERS = "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
+WRITERS = "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
 
 
 def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
@@ -62,12 +62,12 @@ def _load_replier(
         return RemoteModel(settings)
     name = writer_name(settings, device)
     architecture = hub.architecture_of(name)
-    if architecture not in (*_WRITERS, "qwen3_omni_moe"):
+    if architecture not in (*WRITERS, "qwen3_omni_moe"):
         raise SetupError(
-            f"{name} is a {architecture} model: voice runs {', '.join(_WRITERS)} and Qwen3-Omni "
+            f"{name} is a {architecture} model: voice runs {', '.join(WRITERS)} and Qwen3-Omni "
             "itself, and any other through --llm-url"
         )
     folder = hub.download(name)
     with hub.loading(name, device, dtype):
-        model_type = LocalModel if architecture in _WRITERS else OmniModel
+        model_type = LocalModel if architecture in WRITERS else OmniModel
         return model_type(name, folder, device, dtype, settings, thread)

@@ -1,0 +1,92 @@
+"""As much of OpenAI's Realtime protocol as `talk` and `bench voice` need."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import msgspec
+import pybase64
+import websockets
+from msgspec import Struct, field
+from websockets.asyncio.client import ClientConnection
+
+from duplexfleet.conversation import Usage
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.sockets import open_socket, why_closed
+
+AUDIO_DELTA = "response.output_audio.delta"
+TEXT_DELTA = "response.output_audio_transcript.delta"
+TRANSCRIPT = "conversation.item.input_audio_transcription.completed"
+
+_PATIENCE_S = 600
+
+
+class Remark(Struct):
+    message: str = ""
+    code: str | None = None
+    param: str | None = None
+
+
+class SessionInfo(Struct):
+    type: str = ""
+    model: str = ""
+
+
+class ResponseInfo(Struct):
+    status: str = ""
+    usage: Usage | None = None
+
+
+class VoiceEvent(Struct):
+    type: str
+    delta: str = ""
+    transcript: str = ""
+    audio_end_ms: int = 0
+    session: SessionInfo = field(default_factory=SessionInfo)
+    response: ResponseInfo = field(default_factory=ResponseInfo)
+    warnings: list[Remark] = []
+    error: Remark | None = None
+
+
+class VoiceCall:
+    """Whatever the server reports as an error is raised."""
+
+    def __init__(self, socket: ClientConnection) -> None:
+        self._socket = socket
+
+    async def send(self, kind: str, **fields: object) -> None:
+        with contextlib.suppress(websockets.ConnectionClosed):  # `receive` will tell why.
+            await self._socket.send(msgspec.json.encode({"type": kind, **fields}), text=True)
+
+    async def append(self, pcm: bytes) -> None:
+        await self.send("input_audio_buffer.append", audio=pybase64.b64encode_as_string(pcm))
+
+    async def configure(self, **session: object) -> VoiceEvent:
+        await self.send("session.update", session=session)
+        return await self.until("session.updated")
+
+    async def until(self, kind: str) -> VoiceEvent:
+        while (event := await self.receive()).type != kind:
+            pass
+        return event
+
+    async def receive(self) -> VoiceEvent:
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                event = msgspec.json.decode(await self._socket.recv(), type=VoiceEvent)
+        except websockets.ConnectionClosed as closed:
+            raise why_closed(closed) from None
+        except TimeoutError:
+            message = f"the server has sent nothing for {_PATIENCE_S} s"
+            raise FleetError(Code.CONNECTION_LOST, message) from None
+        if event.error is not None and event.error.code != Code.RATE_LIMITED:
+            raise FleetError(event.error.code or "error", event.error.message, event.error.param)
+        return event
+
+
+@contextlib.asynccontextmanager
+async def voice_call(url: str, model: str, token: str | None = None) -> AsyncIterator[VoiceCall]:
+    async with await open_socket(url, "/v1/realtime", token, model=model) as socket:
+        call = VoiceCall(socket)
+        await call.until("session.created")
+        yield call

@@ -1,0 +1,47 @@
+"""Opening a client's WebSocket to a gateway, and saying why one has closed."""
+
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import websockets
+from websockets.asyncio.client import ClientConnection
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MIB
+
+DEFAULT_URL = "ws://127.0.0.1:8090"
+
+
+async def open_socket(
+    url: str, route: str, token: str | None, **query: str | None
+) -> ClientConnection:
+    """`route` is used unless `url` has a path of its own."""
+    try:
+        parts = urlsplit(url if "://" in url else f"ws://{url}")
+        given = {name: value for name, value in query.items() if value is not None}
+        address = parts._replace(
+            scheme=parts.scheme.replace("http", "ws"),
+            path=parts.path.rstrip("/") or route,
+            query=urlencode(dict(parse_qsl(parts.query)) | given),
+        )
+        # A header holds bytes, which the library takes as Latin-1.
+        bearer = f"Bearer {token}".encode().decode("latin-1")
+        return await websockets.connect(
+            address.geturl(),
+            additional_headers={"Authorization": bearer} if token else None,
+            compression=None,
+            max_size=64 * MIB,
+            ping_timeout=330,  # Long: a gateway that holds back our input reads no pings either.
+        )
+    except (OSError, ValueError, websockets.WebSocketException) as error:
+        if isinstance(error, websockets.InvalidStatus) and error.response.status_code == 403:
+            message = "the gateway refused the connection: check the token and the URL's path"
+            raise FleetError(Code.UNAUTHORIZED, message) from None
+        raise FleetError(Code.CONNECTION_LOST, f"cannot connect to {url}: {error}") from None
+
+
+def why_closed(closed: websockets.ConnectionClosed) -> FleetError:
+    reason = closed.rcvd.reason if closed.rcvd else ""
+    if closed.rcvd and closed.rcvd.code == websockets.CloseCode.MESSAGE_TOO_BIG:
+        return FleetError(Code.MESSAGE_TOO_LARGE, f"the gateway closed the session: {reason}")
+    code = reason if reason in set(Code) else Code.CONNECTION_LOST
+    return FleetError(code, f"the session has ended ({reason or 'connection lost'})")

@@ -1,0 +1,154 @@
+"""Whatever a client of `/v1/realtime` sends becomes events that travel, or a named error."""
+
+import copy
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from duplexfleet import envelope, events
+from duplexfleet.conversation import Setup
+from duplexfleet.errors import FleetError
+from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
+from duplexfleet_gateway.dialects.realtime.names import fleet_model
+from tests.support.realtime import SCHEMAS, WEATHER
+
+VAD = {"type": "server_vad", "threshold": 0.6, "idle_timeout_ms": 6000, "create_response": False}
+HINTS = {"model": "whisper-1", "language": "de", "prompt": "Ada"}
+GA_SESSION = {
+    "type": "realtime",
+    "instructions": "Be kind.",
+    "output_modalities": ["text"],
+    "audio": {
+        "input": {"format": {"type": "audio/pcmu"}, "turn_detection": VAD, "transcription": HINTS},
+        "output": {"format": {"type": "audio/pcm", "rate": 24_000}, "voice": "amy", "speed": 1.2},
+    },
+    "tools": [WEATHER],
+    "tool_choice": {"type": "function", "name": "get_weather"},
+    "parallel_tool_calls": False,
+    "max_output_tokens": 9,
+    "truncation": {
+        "type": "retention_ratio",
+        "retention_ratio": 0.5,
+        "token_limits": {"post_instructions": 99},
+    },
+}
+BETA_SESSION = {
+    "modalities": ["audio", "text"],
+    "input_audio_format": "g711_alaw",
+    "output_audio_format": "g711_ulaw",
+    "input_audio_transcription": HINTS,
+    "turn_detection": VAD,
+    "tool_choice": "none",
+    "temperature": 0.8,
+    "max_response_output_tokens": "inf",
+}
+PARTS = [{"type": "input_text", "text": "Hi."}, {"type": "input_audio", "audio": "AAAA"}]
+MESSAGE = {"id": "a", "type": "message", "role": "user", "content": PARTS}
+CALL = {"type": "function_call", "name": "f", "call_id": "c", "arguments": "{}"}
+RESPONSE = {"conversation": "none", "metadata": {"k": "v"}, "input": [MESSAGE, CALL]}
+MESSAGES = [
+    {"type": "session.update", "session": GA_SESSION, "event_id": "e"},
+    {"type": "session.update", "session": BETA_SESSION},
+    {"type": "session.update", "model": "voice"},
+    {
+        "type": "transcription_session.update",
+        "session": {"input_audio_transcription": {"keywords": ["a"], "languages": ["de"]}},
+    },
+    {"type": "input_audio_buffer.append", "audio": "AAAA"},
+    {"type": "input_audio_buffer.commit", "final": True},
+    {"type": "conversation.item.create", "item": MESSAGE, "previous_item_id": "root"},
+    {"type": "conversation.item.truncate", "item_id": "a", "content_index": 0, "audio_end_ms": 1.5},
+    {"type": "response.create", "response": RESPONSE | {"tools": [WEATHER], "voice": {"id": "v"}}},
+    {"type": "response.cancel", "response_id": "resp_1"},
+    {"type": "playback.ack", "played_ms": 5, "item_id": "a"},
+]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "id", "x"]), inner)
+    ),
+    max_leaves=4,
+)
+
+
+def places(value):
+    keys = (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+def exchange(dialect, message):
+    """Decode `message`, send its events through an envelope, and answer any that configures."""
+    unpacker, answers = envelope.Unpacker(events.Input), []
+    for event in dialect.decode(json.dumps(message)):
+        assert [unpacker.feed(entry) for entry in envelope.pack(event)][-1] == event
+        if isinstance(event, events.Configure):
+            answers += dialect.encode(events.Configured(event.change.applied_to(Setup())))
+    return answers
+
+
+@settings(max_examples=600)
+@given(st.lists(st.sampled_from(MESSAGES), min_size=1, max_size=3), st.data())
+def test_any_field_may_hold_anything(messages, data):
+    dialect = RealtimeDialect("audio")
+    for message in copy.deepcopy(messages):
+        holder, key = data.draw(st.sampled_from(list(places(message))))
+        holder[key] = data.draw(JSON)
+        try:
+            answers = exchange(dialect, message)
+        except FleetError as error:
+            answers = dialect.encode(events.Error.of(error))
+        assert all(json.loads(answer)["type"] for answer in answers)
+
+
+@given(st.text() | st.binary())
+def test_any_frame_is_read_or_named(frame):
+    with pytest.raises(FleetError):
+        list(RealtimeDialect("audio").decode(frame))
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(holds(whole[key], value) for key, value in part.items())
+    return whole == part
+
+
+@pytest.mark.parametrize(("flavour", "session"), [("ga", GA_SESSION), ("beta", BETA_SESSION)])
+def test_every_setting_comes_back_as_it_was_given(flavour, session):
+    (answer,) = exchange(RealtimeDialect("audio"), {"type": "session.update", "session": session})
+    SCHEMAS[flavour].validate_json(answer, strict=True)
+    echoed = json.loads(answer)["session"]
+    assert holds(echoed, session)
+    # Some clients edit what they were told, and send all of it back.
+    (update,) = RealtimeDialect("audio").decode(
+        json.dumps({"type": "session.update", "session": echoed})
+    )
+    assert update.change.notices == ()
+
+
+@pytest.mark.parametrize(
+    ("session", "field"),
+    [
+        ({"instructions": "é" * 16_385}, "session.instructions"),
+        ({"tools": [WEATHER] * 129}, "session.tools"),
+        (
+            {"tools": [{"name": "f", "parameters": json.loads('{"a":' * 33 + "1" + "}" * 33)}]},
+            "session.tools[0].parameters",
+        ),
+        ({"tools": [0] * 70_000}, None),
+    ],
+)
+def test_a_limit_is_named(session, field):
+    with pytest.raises(FleetError, match="over the limit") as caught:
+        exchange(RealtimeDialect("audio"), {"type": "session.update", "session": session})
+    assert caught.value.field == field
+
+
+def test_openai_names_go_to_the_defaults_and_others_stay():
+    names = ["gpt-realtime-mini", "gpt-4o-realtime-preview", "gpt-4o-transcribe", "gpt-oss-20b"]
+    assert list(map(fleet_model, names)) == ["voice", "voice", "transcribe", "gpt-oss-20b"]
