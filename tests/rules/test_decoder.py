@@ -10,6 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.text.decoder import Decoder, Generation, Memory
 
 STOP = 3
@@ -162,6 +163,36 @@ def test_a_bad_prompt_fails_alone_and_leaves_nothing_for_the_next(pair):
     assert isinstance(finished[too_long], ValueError)
     assert isinstance(finished[wrong_width], RuntimeError)
     assert [said[good], said[later]] == [pair.expected(good), pair.expected(later)]
+
+
+def test_the_cache_grows_with_an_answer_and_only_that_answer_fails_if_it_cannot(pair, monkeypatch):
+    jobs = (Generation([[first] * 250], 12) for first in range(4, 48))
+    long, short = (
+        next(job for job in jobs if len(pair.expected(job)) == 12),
+        Generation([[5, 6]], 12),
+    )
+    assert decode(pair.decoder(), {long: (0, 999)})[0][long] == pair.expected(long)
+
+    decoder = pair.decoder()
+    fit = decoder._cache.fit
+
+    def fit_little(rows, positions):
+        if positions > 256:
+            raise torch.OutOfMemoryError
+        fit(rows, positions)
+
+    monkeypatch.setattr(decoder._cache, "fit", fit_little)
+    said, finished = decode(decoder, {long: (0, 999), short: (18, 999)})
+    assert isinstance(finished[long], torch.OutOfMemoryError)
+    assert said[short] == pair.expected(short)
+
+
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16, torch.float16])
+@torch.inference_mode()
+def test_packed_layers_give_the_same_results_to_rounding(stored_as):
+    torch.manual_seed(0)
+    linear, rows = torch.nn.Linear(96, 40).to(stored_as).float(), torch.randn(1, 5, 96)
+    torch.testing.assert_close(pack_linears(linear, 4)(rows), linear(rows), atol=2e-6, rtol=0)
 
 
 def test_an_empty_batch_holds_no_memory(pair):

@@ -20,7 +20,7 @@ from duplexfleet.settings import Settings
 from duplexfleet.tasks import running
 from duplexfleet_ops import kinds
 from duplexfleet_ops.bench.harness import Report, fleet_of, machine
-from duplexfleet_ops.bench.voice_turns import INSTRUCTIONS, STAGES, TOPICS, Turn
+from duplexfleet_ops.bench.voice_turns import QUESTION, STAGES, TOPICS, Turn
 from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
@@ -43,7 +43,7 @@ class VoiceBenchSettings(Settings):
 
 async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     settings = VoiceBenchSettings.load(flags)
-    kind = kinds.resolve("voice", {"instructions": INSTRUCTIONS, **flags})
+    kind = kinds.resolve("voice", dict(flags))
     assert isinstance(kind.settings, VoiceSettings)
     if kind.settings.adapter or kind.settings.llm_url:
         raise SetupError("bench voice compares local models: leave out --adapter and --llm-url")
@@ -52,7 +52,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
 
     baseline = Baseline(kind.settings, settings.tuned_baseline)
     count = max(settings.callers, settings.turns)
-    questions = [baseline.question(TOPICS[n % len(TOPICS)]) for n in range(count)]
+    questions = [baseline.question(QUESTION.format(TOPICS[n % len(TOPICS)])) for n in range(count)]
     ours, theirs = [], []
     async with fleet_of(kind, settings.callers) as fleet:
         await _turn(fleet.url, questions[0], is_live=False)

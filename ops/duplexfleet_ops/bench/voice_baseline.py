@@ -48,9 +48,9 @@ class Baseline:
         self.models = ", ".join([*names, self._voice.name])
         self.device = f"{device}, {str(dtype).removeprefix('torch.')}"
 
-    def question(self, topic: str) -> Samples:
+    def question(self, text: str) -> Samples:
         """It ends with its last audible sample, which is the end of speech."""
-        samples = self._voice.speak(f"Please tell me something about {topic}.", 1.0)
+        samples = self._voice.speak(text, 1.0)
         return samples[: np.flatnonzero(np.abs(samples) > _AUDIBLE)[-1] + 1]
 
     async def turn(self, question: Samples, silence_s: float = 0.0) -> Turn:

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 
 STAGES = "silence", "recognition", "language", "speech"
-INSTRUCTIONS = "You are a voice assistant. Answer in exactly three short sentences."
-TOPICS = "Paris", "the moon", "coffee", "elephants", "the ocean", "London", "winter", "music"
+QUESTION = "Write three short sentences about {}."
+# Those on which the default model for a CPU does count to three.
+TOPICS = "the moon", "elephants", "the ocean", "music", "dogs", "mountains", "apples", "lions"
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     settings = WorkerSettings.load(given)
     kinds.refuse_stray_flags(given, [kind], [settings])
     configure_logging(kind.name)
+    # By default torch's threads spin between operations. On cores that are shared with anything
+    # else, that makes a decoding step three to twenty times slower; sleeping costs a tenth.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A download cannot be interrupted gently.
     uvloop.run(_run_then_exit(kind, settings))
 

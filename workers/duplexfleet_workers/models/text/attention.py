@@ -24,6 +24,10 @@ class RowCache:
     def __init__(self, layers: int, heads: int, channels: int, like: Tensor) -> None:
         self.store = like.new_zeros((layers, 2, 0, heads, 0, channels))
 
+    @property
+    def positions(self) -> int:
+        return self.store.shape[4]
+
     def fit(self, rows: int, positions: int) -> None:
         """Grow to hold this much, or shrink if that is less than half of what is held."""
         layers, _, old_rows, heads, old_positions, channels = self.store.shape

@@ -57,6 +57,11 @@ class _Row:
     length: int = 0  # Positions of the cache that are filled.
     tokens: list[int] = field(default_factory=list)
 
+    @property
+    def needed_positions(self) -> int:
+        """Room for the longest answer would mostly be wasted, and copied at every join."""
+        return self.length + len(self.unread_prompt) + 1
+
 
 class Decoder:
     """Owns the language model `body`, whose attention and linear layers it replaces.
@@ -93,17 +98,19 @@ class Decoder:
         For each job, return its new tokens (none or one) and whether it is finished.
         """
         self._keep_only(jobs)
-        outcomes: dict[Generation, Outcome] = {}
+        outcomes = self._grow_cache()
         unread = {row.job: len(row.unread_prompt) for row in self._rows}
         unread |= {job: job.prompt_tokens - _remembered(job) for job in jobs if job not in unread}
-        answering = {row.job for row in self._rows if row.tokens}
-        reading = min((j for j in jobs if j not in answering), key=unread.__getitem__, default=None)
+        done_reading = {row.job for row in self._rows if row.tokens} | outcomes.keys()
+        reading = min(
+            (j for j in jobs if j not in done_reading), key=unread.__getitem__, default=None
+        )
         try:
             logits = self._forward(self._row_for(reading) if reading else None)
         except Exception as error:
             # A prompt brings the risk of bad input or too little memory, so it goes first. The
             # other rows have not moved, and take this step again.
-            outcomes = dict.fromkeys([reading] if reading else jobs, error)
+            outcomes |= dict.fromkeys([reading] if reading else jobs, error)
             logits = None
         if logits is not None:
             for at, likeliest in enumerate(logits.argmax(-1).tolist()):
@@ -122,6 +129,17 @@ class Decoder:
                 for part in prompt
             ]
         )
+
+    def _grow_cache(self) -> dict[Generation, Outcome]:
+        """Return the failures of the rows for which there is no more memory."""
+        full = [row.job for row in self._rows if row.needed_positions > self._cache.positions]
+        try:
+            if full:
+                self._fit_cache(self._rows)
+        except RuntimeError as error:
+            self._keep_only([row.job for row in self._rows if row.job not in full])
+            return dict.fromkeys(full, error)
+        return {}
 
     def _advance(self, row: _Row, logits: Tensor, likeliest: int) -> Outcome:
         try:
@@ -207,7 +225,7 @@ class Decoder:
                 memory.tokens = [*row.job.prompt_ids, *row.tokens][: row.length]
 
     def _fit_cache(self, rows: Sequence[_Row]) -> None:
-        self._cache.fit(len(rows), max((row.job.max_tokens for row in rows), default=0))
+        self._cache.fit(len(rows), max((row.needed_positions for row in rows), default=0))
 
 
 def _remembered(job: Generation) -> int:

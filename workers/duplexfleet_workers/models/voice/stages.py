@@ -54,6 +54,8 @@ class Stages:
         if setup.tools and not replier.calls_tools:
             overrule("tools", (), "this model calls no tools")
             setup = setup.but(required_tool="", tool_choice="auto")
+        if setup.tools and setup.tool_choice == "auto" and not replier.chooses_tools:
+            overrule("tool_choice", "none", "this model calls a tool only when one is required")
         if (setup.max_output_tokens or 0) > (limit := self.settings.max_new_tokens):
             overrule("max_output_tokens", limit, f"this worker's answers end at {limit} tokens")
         return setup, tuple(notices)

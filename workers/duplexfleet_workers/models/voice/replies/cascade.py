@@ -25,6 +25,7 @@ class Cascade(ReplyModel):
         self.id = writer.id
         self.description = f"Whisper, {writer.description or writer.id} and Piper."
         self.listens, self.calls_tools = writer.listens, writer.calls_tools
+        self.chooses_tools = writer.chooses_tools
         self._writer = writer
         self._voices = {voice.name: voice for voice in voices}
         self.voices = tuple(self._voices)

@@ -20,6 +20,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context_tokens: int) -> None:
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template: choose an instruct model")
+        self.knows_tools = "tool" in str(tokenizer.chat_template)
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._context_tokens = context_tokens
@@ -42,6 +43,8 @@ class ChatTemplate:
     def _render(self, prompt: Prompt, items: Sequence[Item]) -> list[int]:
         given = chat_messages(prompt.setup.instructions, items), tool_talk.described(prompt.tools)
         messages, tools = json.loads(self._defused(json.dumps(given, ensure_ascii=False)))
+        if not self.knows_tools:
+            messages = tool_talk.with_calls_retold(messages)
         text = self._tokenizer.apply_chat_template(
             tool_talk.as_plain_chat(messages, tools) or [{"role": "user", "content": ""}],
             tokenize=False,

@@ -55,6 +55,7 @@ class LocalModel(ReplyModel):
         self.batcher = thread.batcher(decoder.step, _MAX_BATCH)
         context_tokens = min(settings.context_tokens, decoder.context_tokens)
         self._template = ChatTemplate(tokenizer, self.vocabulary, context_tokens)
+        self.chooses_tools = self._template.knows_tools
         # A template that refuses a system message should say so now, not at the first call.
         self._first_tokens = self._template.tokens_ahead(Prompt(Setup(instructions="."), [], 1))
         self._callers: dict[Session, _Caller] = {}

@@ -43,6 +43,7 @@ class ReplyModel(ABC):
     language: str = ""  # If it speaks just one, callers are taken to speak it too.
     listens: bool = False  # It takes recordings, so a reply need not wait for their transcripts.
     calls_tools: bool = False
+    chooses_tools: bool = True  # Else it calls one only when that is required.
     has_speed: bool = False
 
     async def warm_up(self) -> None:

@@ -52,6 +52,20 @@ def as_plain_chat(messages: list[ChatMessage], tools: list[dict[str, Any]]) -> l
     return plain
 
 
+def with_calls_retold(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """For a model that is not trained on tools. Shown a call of its own, it only repeats it."""
+    names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
+    retold = []
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == "tool":
+            name = names[message["tool_call_id"]]
+            role, text = "user", f"\nResult of {name}: {text}\n\nTell me this in a sentence."
+        if text:
+            retold.append({"role": role, "content": text})
+    return retold
+
+
 def _guide(tools: list[dict[str, Any]]) -> str:
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     return (
