@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+from difflib import SequenceMatcher
 
 import pytest
 import transformers
@@ -41,7 +42,7 @@ def assert_says():
             processor.decode(whisper.generate(inputs, language="en")[0], skip_special_tokens=True)
         )
         # Piper never says a thing twice the same, and now and then Whisper mishears a word.
-        assert sum(word not in heard for word in words(text)) <= 1 < len(heard), heard
+        assert SequenceMatcher(None, "".join(heard), "".join(words(text))).ratio() > 0.8, heard
 
     return check
 

@@ -14,6 +14,7 @@ from duplexfleet.conversation import Message, Setup, Tool, ToolCall, ToolResult
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models import hub
 from duplexfleet_workers.models.text.tokens import Vocabulary
+from duplexfleet_workers.models.voice.replies import local
 from duplexfleet_workers.models.voice.replies.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.replies.local import LocalModel
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
@@ -106,22 +107,25 @@ async def test_a_required_call_follows_its_schema_even_when_sampled(model, sessi
     assert name in ("set_lamp", "get_time")
 
 
-async def test_a_call_that_the_model_begins_by_itself_is_taken_up(model, session):
-    # It is not trained to call tools, but it does copy what it is shown.
-    shown = [
-        item
-        for n in "123"
-        for item in (
-            Message("", "user", "Time?"),
-            Message("", "assistant", "One moment."),
-            ToolCall("", n, "get_time", "{}"),
-            ToolResult("", n, "noon"),
-            Message("", "assistant", "Noon."),
-        )
+async def test_calls_that_the_model_begins_by_itself_are_taken_up(model, session, monkeypatch):
+    # It is not trained to call tools, so each stretch of its tokens is dictated.
+    stretches = [
+        "One moment.\n<tool_call>[junk",
+        ' "get_time"',
+        " {}",
+        "\n<tool_call>",
+        ' "get_time"',
+        " {}",
+        "",
     ]
-    setup = Setup(instructions="Be brief.", tools=TOOLS, parallel_tool_calls=False)
-    text, calls, _ = await reply(model, session, Prompt(setup, [*shown, shown[0]], 60))
-    assert (text, calls) == ("One moment.", [["get_time", "{}"]])
+
+    def dictating(_):
+        tokens = iter(model.vocabulary.markup(stretches.pop(0)))
+        return lambda _: next(tokens, None)
+
+    monkeypatch.setattr(local, "sampler", dictating)
+    text, calls, _ = await reply(model, session, asking("Time?", 99, tools=TOOLS))
+    assert (text, calls) == ("One moment.", [["get_time", "{}"]] * 2)
 
 
 async def test_the_limit_cuts_a_reply_short_and_a_cancel_stops_the_decoder(model, session):
