@@ -11,6 +11,7 @@ from duplexfleet import conversation as c
 from duplexfleet import envelope
 from duplexfleet import events as e
 from duplexfleet.errors import FleetError
+from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.plane import registry
 from duplexfleet.plane.admission import admit
 from duplexfleet.plane.channel import Lease
@@ -78,6 +79,8 @@ CONVERSATION_V1 = [
     e.Delta(1, e.CallDelta("call", "f", "{")),
     e.ResponseEnded(1, "completed", None, c.Summary(items=(CALL,), usage=USAGE, is_cut_short=True)),
 ]
+LOCKSTEP = LockstepSetup("v.pt", "p", False, e.AudioFormat("pcm_s16le", 8000), 0.1, 2, 0.3, 4, 5, 6)
+LOCKSTEP_V1 = [e.Open("call", LOCKSTEP), e.Prime("v.pt", "p"), e.Priming(), e.Primed(LOCKSTEP)]
 
 
 def sample(name):
@@ -88,7 +91,10 @@ def test_version_1_envelopes_open_and_every_event_has_a_sample():
     unpacker = envelope.Unpacker(e.Input | e.Output)
     assert list(map(unpacker.feed, sample("envelopes-v1.msgpack"))) == EVENTS_V1
     assert list(map(unpacker.feed, sample("envelopes-conversation-v1.msgpack"))) == CONVERSATION_V1
-    assert set(map(type, EVENTS_V1 + CONVERSATION_V1)) == set(typing.get_args(e.Input | e.Output))
+    assert list(map(unpacker.feed, sample("envelopes-lockstep-v1.msgpack"))) == LOCKSTEP_V1
+    assert set(map(type, EVENTS_V1 + CONVERSATION_V1 + LOCKSTEP_V1)) == set(
+        typing.get_args(e.Input | e.Output)
+    )
 
 
 def test_the_defaults_that_stored_settings_leave_out_are_those_of_version_1():

@@ -31,7 +31,7 @@ class Tool(Record, frozen=True):
     parameters_json: bytes = b'{"type":"object","properties":{}}'
 
 
-class Setup(Record, frozen=True):
+class Setup(Record, frozen=True, tag=True):
     """Where a field is empty or `None`, the worker's own default holds."""
 
     model: str = ""

@@ -9,6 +9,7 @@ class Code(StrEnum):
     # A refusal: no session was opened.
     AT_CAPACITY = "at_capacity"
     DUPLICATE_SESSION = "duplicate_session"
+    CONFIG_TIMEOUT = "config_timeout"
     INVALID_SESSION_ID = "invalid_session_id"
     MODEL_NOT_FOUND = "model_not_found"
     NO_WORKER = "no_worker"
@@ -30,6 +31,7 @@ class Code(StrEnum):
     RESPONSE_CANCEL_NOT_ACTIVE = "response_cancel_not_active"
     RESPONSE_FAILED = "response_failed"
     UNKNOWN_EVENT = "unknown_event"
+    UNKNOWN_VOICE = "unknown_voice"
     UNSUPPORTED_MODALITY = "unsupported_modality"
 
     # The session is over, or could not start.

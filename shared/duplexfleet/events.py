@@ -10,6 +10,9 @@ from msgspec import Struct
 from duplexfleet.conversation import Change, Item, Notice, Reference, Setup, Summary, Usage
 from duplexfleet.errors import FleetError
 from duplexfleet.formats import AudioFormat as AudioFormat
+from duplexfleet.lockstep import LockstepSetup
+
+AnySetup = Setup | LockstepSetup
 
 
 class Event(Struct, tag=True, frozen=True, omit_defaults=True, kw_only=True):
@@ -77,10 +80,10 @@ Media = Text | Audio | Visual
 
 
 class Open(Event, frozen=True):
-    """The first input of every session. With a `setup`, the session is a conversation."""
+    """The first input of every session. Its `setup` tells what sort of session it is."""
 
     session_id: str
-    setup: Setup | None = None
+    setup: AnySetup | None = None
 
 
 class Commit(Event, frozen=True):
@@ -143,8 +146,15 @@ class TruncateItem(Event, frozen=True):
     audio_end_ms: int
 
 
+class Prime(Event, frozen=True):
+    """Start a lockstep call afresh, with another voice or persona. What is `None` is kept."""
+
+    voice: str | None = None
+    persona: str | None = None
+
+
 ConversationInput = Configure | ClearAudio | CreateItem | RetrieveItem | DeleteItem | TruncateItem
-Input = Open | Media | Commit | Respond | Cancel | PlaybackAck | Finish | ConversationInput
+Input = Open | Media | Commit | Respond | Cancel | PlaybackAck | Finish | ConversationInput | Prime
 
 
 # From the model to the caller.
@@ -158,7 +168,7 @@ class Opened(Event, frozen=True):
     input_modalities: tuple[str, ...]
     output_modalities: tuple[str, ...]
     proactive: bool
-    setup: Setup | None = None  # A conversation's, with the worker's defaults filled in.
+    setup: AnySetup | None = None  # With the worker's defaults filled in.
 
 
 class ResponseStarted(Event, frozen=True):
@@ -290,6 +300,19 @@ class TranscriptFailed(Event, frozen=True):
     error: Error
 
 
+# What happens in a lockstep call.
+
+
+class Priming(Event, frozen=True):
+    """The voice and persona are still being read. It comes about once a second until `Primed`."""
+
+
+class Primed(Event, frozen=True):
+    """The model is listening."""
+
+    setup: LockstepSetup
+
+
 Announcement = (
     Configured
     | SpeechStarted
@@ -305,6 +328,8 @@ Announcement = (
     | TranscriptDelta
     | TranscriptDone
     | TranscriptFailed
+    | Priming
+    | Primed
     | Error
 )
 Output = (

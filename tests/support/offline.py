@@ -3,7 +3,6 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from duplexfleet.conversation import Setup
 from duplexfleet.events import Delta, ResponseEnded, ResponseStarted, Text
 from duplexfleet.tasks import running
 from duplexfleet_workers.runtime.batching import ModelThread
@@ -53,7 +52,9 @@ async def model_thread():
 @contextlib.asynccontextmanager
 async def loaded(model_type, **settings):
     async with model_thread() as thread:
-        yield await thread.load(model_type, model_type.settings_type(**settings), thread)
+        model = await thread.load(model_type, model_type.settings_type(**settings), thread)
+        async with running(model.run()):
+            yield model
 
 
 class Call:
@@ -75,8 +76,9 @@ class Call:
 @contextlib.asynccontextmanager
 async def call(model, checkpoint=None, **setup):
     output = Recorder()
+    setup_type = model.spec.setup_type
     with ThreadPoolExecutor(4) as threads:
-        session = Session("test", output, threads, Setup(**setup) if model.spec.converses else None)
+        session = Session("test", output, threads, setup_type(**setup) if setup_type else None)
         adapter = await model.open(session)
         try:
             if checkpoint is not None:

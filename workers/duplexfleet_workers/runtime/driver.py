@@ -89,7 +89,7 @@ class Driver:
         if not isinstance(opening, Open):
             raise FleetError(Code.INVALID_EVENT, "the first input must open the session")
         spec = self._model.spec
-        if spec.converses != (opening.setup is not None):
+        if not isinstance(opening.setup, spec.setup_type or type(None)):
             raise FleetError(Code.MODEL_NOT_FOUND, f"{spec.id} is not served on this route")
         outlet = _GreetingFirst(self._channel)
         self._session = session = Session(opening.session_id, outlet, self._threads, opening.setup)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from duplexfleet.conversation import Setup
-from duplexfleet.events import Input
+from duplexfleet.events import AnySetup, Input
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
@@ -22,7 +21,7 @@ class ModelSpec:
     output_modalities: tuple[str, ...]
     description: str = ""
     proactive: bool = False  # It may respond without being asked.
-    converses: bool = False  # Its sessions open with a `Setup`, and hold a conversation.
+    setup_type: type[AnySetup] | None = None  # What its sessions open with, and so its routes.
     aliases: tuple[str, ...] = ()  # Other names that callers may ask for, each a single word.
     default_slots: int = 8
     step_timeout_s: float = 60.0
@@ -32,7 +31,7 @@ class Adapter(ABC):
     """One session's state. Every method runs on the event loop, and must not block it."""
 
     output_modalities: tuple[str, ...] | None = None  # Where this session's differ from the spec's.
-    setup: Setup | None = None  # A conversation's settings, which the greeting reports.
+    setup: AnySetup | None = None  # The settings that hold, which the greeting reports.
 
     @abstractmethod
     async def handle(self, event: Input) -> None:
@@ -44,6 +43,9 @@ class Adapter(ABC):
 
     async def finish(self) -> None:
         """No more input will come: start or await what is still due."""
+
+    async def pause(self) -> None:
+        """The session is about to move on purpose: gather what makes its checkpoint exact."""
 
     def checkpoint(self) -> Checkpoint:
         """The logical state after the inputs handled so far. It holds no caches."""
@@ -61,6 +63,7 @@ class Model(ABC):
 
     settings_type: ClassVar[type[ModelSettings]] = ModelSettings
     spec: ModelSpec
+    is_overloaded = False  # While it is, the worker takes no more sessions.
 
     def __init__(self, settings: ModelSettings, thread: ModelThread) -> None:
         """Load the weights. This runs on the model's thread, so it may block."""
@@ -68,6 +71,9 @@ class Model(ABC):
     @classmethod
     def check(cls, settings: ModelSettings) -> None:
         """Raise `SetupError` for whatever can be seen to be wrong without loading anything."""
+
+    async def run(self) -> None:
+        """Work that serves all sessions. It starts before the warm-up, and ends with the worker."""
 
     async def warm_up(self) -> None:
         """Do the slow first calls. The worker is not advertised until this returns."""

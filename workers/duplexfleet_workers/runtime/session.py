@@ -9,10 +9,11 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import json
 
-from duplexfleet.conversation import Setup, Summary
+from duplexfleet.conversation import Summary
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
     Announcement,
+    AnySetup,
     Content,
     Custom,
     Delta,
@@ -109,7 +110,7 @@ class Session:
     """All work started here is stopped and awaited before the session's slot is used again."""
 
     def __init__(
-        self, session_id: str, outlet: Outlet, threads: Executor, setup: Setup | None = None
+        self, session_id: str, outlet: Outlet, threads: Executor, setup: AnySetup | None = None
     ) -> None:
         self.id = session_id
         self.opening_setup = setup

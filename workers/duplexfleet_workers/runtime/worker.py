@@ -95,7 +95,7 @@ class Worker:
     async def _claim(self, taken: list[Lease]) -> list[Lease]:
         # Redis takes a slot whose lease has lapsed for free, but it is not until its work stops.
         lingering = sum(channel.ending is Ending.LEASE_LOST for channel in self._channels)
-        slots = max(self._slots - lingering, 0)
+        slots = 0 if self._model.is_overloaded else max(self._slots - lingering, 0)
         accepting = not self._is_draining
         spec = self._model.spec
         advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)
@@ -133,8 +133,9 @@ async def run_worker(
     thread = ModelThread()
     async with link.connected(), running(thread.run()):
         model = await thread.load(model_type, model_settings, thread)
-        log.info("warming up")
-        await model.warm_up()
-        settle_heap()
-        shutdown.listen()  # Until now a signal simply ends the process: there is nothing to drain.
-        await Worker(kind, model, thread, link, settings).serve(shutdown)
+        async with running(model.run()):
+            log.info("warming up")
+            await model.warm_up()
+            settle_heap()
+            shutdown.listen()  # Until now a signal simply ends the process: nothing is to drain.
+            await Worker(kind, model, thread, link, settings).serve(shutdown)

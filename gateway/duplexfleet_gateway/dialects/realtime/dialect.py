@@ -74,14 +74,13 @@ class RealtimeDialect(Dialect):
 
     def encode(self, event: events.Output) -> Iterator[Frame]:
         if isinstance(event, events.Opened) and not self._has_greeted:
-            yield from self._greeting(event.setup or Setup())
+            assert isinstance(event.setup, Setup)
+            yield from self._greeting(event.setup)
         for message in (self._chosen or self._ga).encode(event):
             yield _encode_json(message).decode()
 
     def _read_upgrade(self, connection: Connection) -> None:
         duplex = connection.query.get("duplex", "").lower()
-        if duplex in ("1", "true", "on"):
-            raise FleetError(Code.MODEL_NOT_FOUND, "no model is served with duplex=1", "duplex")
         if wish := connection.query.get("audio_event_names"):
             self._audio_events = AUDIO_EVENTS[Value(wish, "audio_event_names").one_of(AUDIO_EVENTS)]
         says_beta = "realtime=v1" in connection.headers.get("openai-beta", "")

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from duplexfleet.conversation import TRANSCRIBE
+from duplexfleet.conversation import TRANSCRIBE, Setup
 from duplexfleet.errors import MissingExtraError, SetupError
 from duplexfleet_workers.models.voice.replies.seam import ReplyModel
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -27,7 +27,7 @@ class VoiceModel(Model):
             description=self.stages.replier.description,
             input_modalities=("audio", "text"),
             output_modalities=("audio", "text"),
-            converses=True,
+            setup_type=Setup,
             aliases=(TRANSCRIBE,),
         )
 
@@ -50,5 +50,5 @@ class VoiceModel(Model):
     async def open(self, session: Session) -> Adapter:
         from duplexfleet_workers.models.voice.adapter import VoiceAdapter
 
-        assert session.opening_setup is not None
+        assert isinstance(session.opening_setup, Setup)
         return VoiceAdapter(session, self.stages, session.opening_setup)
