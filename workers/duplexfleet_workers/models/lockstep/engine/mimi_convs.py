@@ -1,0 +1,129 @@
+"""Mimi's causal convolutions, each as one matrix product.
+
+A signal is [row, step * channel], with a step's channels side by side. A convolution's window is
+then a plain slice, and a transposed convolution is an ordinary one with wider output. Their only
+state is the end of the last frame's input.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import elu, elu_, pad
+
+from duplexfleet_workers.models.lockstep.engine.mimi_format import (
+    FRAME_SAMPLES,
+    STEPS_PER_FRAME,
+    STRIDES,
+)
+
+Place = Callable[[Tensor], Tensor]  # Gives a prepared weight its device and type.
+
+# Products with fewer columns than this leave the processor's vector units idle.
+_MIN_COLUMNS = 16
+
+
+class Conv:
+    """`kernel` is [tap, input, output], and a frame yields `steps` steps of output."""
+
+    def __init__(
+        self, kernel: Tensor, bias: Tensor | None, stride: int, steps: int, place: Place
+    ) -> None:
+        taps, inputs, outputs = kernel.shape
+        # A narrow layer computes several steps from one longer window.
+        group = 1
+        while group * outputs < _MIN_COLUMNS and steps % (2 * group) == 0:
+            group *= 2
+        shifts = [(at * stride, (group - 1 - at) * stride) for at in range(group)]
+        banded = torch.cat([pad(kernel, (0, 0, 0, 0, *shift)) for shift in shifts], dim=2)
+        self.history_size = (taps - stride) * inputs
+        self._hop = group * stride * inputs
+        self._matrix = place(banded.flatten(0, 1))
+        self._bias = place((kernel.new_zeros(outputs) if bias is None else bias).repeat(group))
+
+    @classmethod
+    def forward(
+        cls, weight: Tensor, bias: Tensor | None, stride: int, steps: int, place: Place
+    ) -> "Conv":
+        """From a weight of [output, input, tap]."""
+        return cls(weight.permute(2, 1, 0), bias, stride, steps, place)
+
+    @classmethod
+    def transposed(cls, weight: Tensor, bias: Tensor | None, steps: int, place: Place) -> "Conv":
+        """From a weight of [input, output, 2 * stride], for `steps` steps of input."""
+        of_this_step, of_last_step = weight.transpose(1, 2).chunk(2, dim=1)
+        kernel = torch.stack([of_last_step, of_this_step]).flatten(2)
+        stride = weight.shape[2] // 2
+        return cls(kernel, None if bias is None else bias.repeat(stride), 1, steps, place)
+
+    def __call__(self, signal: Tensor, history: "History") -> Tensor:
+        rows, window = signal.shape[0], self._matrix.shape[0]
+        if self.history_size:
+            signal = history.extend(self, signal).unfold(1, window, self._hop)
+        return torch.addmm(self._bias, signal.reshape(-1, window), self._matrix).view(rows, -1)
+
+
+class History:
+    """The past input of some convolutions during one frame.
+
+    It is all one tensor of [row, value], so that a single write updates the active rows.
+    """
+
+    def __init__(self, convs: Sequence[Conv], stored: Tensor) -> None:
+        self._stored = stored
+        parts = stored.split_with_sizes([conv.history_size for conv in convs], dim=1)
+        self.parts = dict(zip(convs, parts, strict=True))
+
+    def extend(self, conv: Conv, signal: Tensor) -> Tensor:
+        """The signal with its past in front."""
+        extended = torch.cat([self.parts[conv], signal], dim=1)
+        self.parts[conv] = extended[:, -conv.history_size :]
+        return extended
+
+    def commit(self, active: Tensor) -> None:
+        latest = torch.cat(list(self.parts.values()), dim=1)
+        torch.where(active[:, None], latest, self._stored, out=self._stored)
+
+
+class Seanet:
+    """One side's convolutions: an entry, four stages that change the rate, and an exit."""
+
+    def __init__(self, weights: Mapping[str, Tensor], side: str, place: Place) -> None:
+        def tensors(name: str) -> tuple[Tensor, Tensor]:
+            return weights[f"{side}.model.{name}.weight"], weights[f"{side}.model.{name}.bias"]
+
+        def conv(name: str, steps: int, stride: int = 1) -> Conv:
+            return Conv.forward(*tensors(f"{name}.conv.conv"), stride, steps, place)
+
+        def residual(at: int, steps: int) -> tuple[Conv, Conv]:
+            return conv(f"{at}.block.1", steps), conv(f"{at}.block.3", steps)
+
+        steps = FRAME_SAMPLES if side == "encoder" else STEPS_PER_FRAME
+        self._entry = conv("0", steps)
+        self._blocks: list[Conv | tuple[Conv, Conv]] = []  # A pair is a residual block.
+        if side == "encoder":
+            for stage, stride in enumerate(STRIDES):
+                self._blocks.append(residual(3 * stage + 1, steps))
+                steps //= stride
+                self._blocks.append(conv(f"{3 * stage + 3}", steps, stride))
+        else:
+            for stage, stride in enumerate(reversed(STRIDES)):
+                name = f"{3 * stage + 2}.convtr.convtr"
+                self._blocks.append(Conv.transposed(*tensors(name), steps, place))
+                steps *= stride
+                self._blocks.append(residual(3 * stage + 3, steps))
+        self._blocks.append(conv("14", steps))
+
+    @property
+    def convs_with_history(self) -> list[Conv]:
+        return [self._entry, *(b if isinstance(b, Conv) else b[0] for b in self._blocks)]
+
+    def __call__(self, signal: Tensor, history: History) -> Tensor:
+        signal = self._entry(signal, history)
+        for block in self._blocks:
+            if isinstance(block, Conv):
+                signal = block(elu_(signal), history)
+            else:
+                narrow, widen = block
+                signal += widen(elu_(narrow(elu(signal), history)), history)
+        return signal
