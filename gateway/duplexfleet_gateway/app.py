@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.registry import LiveWorker, live_workers
+from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
 from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.gateway import Gateway
@@ -51,6 +52,10 @@ def create_app(gateway: Gateway) -> FastAPI:
     @app.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
         await gateway.serve(socket, RealtimeDialect(gateway.settings.audio_event_names))
+
+    @app.websocket("/v1/audio/duplex")
+    async def audio_duplex(socket: WebSocket) -> None:
+        await gateway.serve(socket, PcmDialect())
 
     return app
 

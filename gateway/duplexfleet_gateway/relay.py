@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from time import monotonic
+from typing import cast
 
 from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.events import Closed, Error, Finish, Input, Opened, Output, ResponseEnded
+from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded
 from duplexfleet.plane.channel import Channel, ChannelEndedError, Ending
 from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
-from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.dialects.base import Dialect, Reply
 from duplexfleet_gateway.rules import Activity, MessageRate
 from duplexfleet_gateway.settings import GatewaySettings
 
@@ -25,7 +26,8 @@ _ENDINGS = {
 _FAREWELL_S = 60.0
 LAST_WORDS_S = 1.0  # The same, when the gateway is stopping.
 _SLOT_RELEASE_S = 5.0
-_MAX_UNSENT_COMPLAINTS = 1024
+_MAX_UNSENT_REPLIES = 1024
+_MAX_TURN_S = 0.002  # A frame that took longer to decode lets other sessions run before the next.
 
 
 class Relay:
@@ -44,9 +46,9 @@ class Relay:
         self._activity = Activity(settings.idle_timeout_s, settings.slow_client_timeout_s, now)
         self._rate = MessageRate(settings.max_message_rate, now)
         self._has_finished = False
-        self._opened = asyncio.Event()
+        self._greeted = asyncio.Event()
         self._turn_to_send = asyncio.Lock()
-        self._complaints: asyncio.Queue[Error] = asyncio.Queue(_MAX_UNSENT_COMPLAINTS)
+        self._replies: asyncio.Queue[Error | Reply] = asyncio.Queue(_MAX_UNSENT_REPLIES)
 
     async def run(self, channel: Channel[Input, Output]) -> Error | None:
         """Relay until the session ends, and return why, unless it ended well."""
@@ -54,7 +56,7 @@ class Relay:
             return await first_of(
                 self._relay_input(channel),
                 self._relay_output(channel),
-                self._relay_complaints(),
+                self._relay_replies(),
                 self._watch(),
             )
         except ClientGoneError:
@@ -73,8 +75,8 @@ class Relay:
         await first_of(self._say_farewell(error, admitted), patience())
 
     async def _say_farewell(self, error: Error | None, admitted: bool) -> None:
-        while self._opened.is_set() and not self._complaints.empty():
-            await self._send(self._complaints.get_nowait())
+        while self._greeted.is_set() and not self._replies.empty():
+            await self._send(self._replies.get_nowait())
         if error is not None:
             await self._send(error)
         for index in sorted(self._activity.responses):
@@ -88,27 +90,31 @@ class Relay:
                 self._activity.waiting_for_model(True, monotonic())
                 await channel.room()  # Until then the socket is not read, so the client waits.
                 self._activity.waiting_for_model(False, monotonic())
-            if pause_s := await self._take(await self._connection.receive(), channel):
+            frame, now = await self._connection.receive(), monotonic()
+            pause_s = await self._take(frame, channel, now)
+            if pause_s or monotonic() - now > _MAX_TURN_S:
                 await asyncio.sleep(pause_s)
 
-    async def _take(self, frame: Frame, channel: Channel[Input, Output]) -> float:
+    async def _take(self, frame: Frame, channel: Channel[Input, Output], now: float) -> float:
         """Pass one frame on, and return how long to pause before the next."""
-        now = monotonic()
         pause_s, warning = self._rate.count(now)
         if self._has_finished:  # We read on only to notice a disconnect.
             return pause_s
         self._activity.received(now)
         if warning is not None:
-            await self._complaints.put(warning)
+            await self._replies.put(warning)
         try:
             self._check_size(frame)
             for event in self._dialect.decode(frame):
+                if isinstance(event, Reply):
+                    await self._replies.put(event)
+                    continue
                 channel.post(event)
                 if isinstance(event, Finish):
                     self._has_finished = True
                     self._activity.waiting_for_model(True, now)
         except FleetError as error:
-            await self._complaints.put(Error.of(error))
+            await self._replies.put(Error.of(error))
         return pause_s
 
     async def _relay_output(self, channel: Channel[Input, Output]) -> Error | None:
@@ -126,14 +132,14 @@ class Relay:
                 await wait_up_to(channel.ended, _SLOT_RELEASE_S)
                 return event.error
             await self._send(event)
-            if isinstance(event, Opened):
-                self._opened.set()
+            if isinstance(event, self._dialect.greets_at):
+                self._greeted.set()
 
-    async def _relay_complaints(self) -> None:
+    async def _relay_replies(self) -> None:
         # A task of its own, so that input goes on while the client is not reading.
-        await self._opened.wait()  # The greeting comes first.
+        await self._greeted.wait()
         while True:
-            await self._send(await self._complaints.get())
+            await self._send(await self._replies.get())
 
     async def _watch(self) -> Error:
         while (overdue := self._activity.overdue(monotonic())) is None:
@@ -148,9 +154,11 @@ class Relay:
             message = f"a message of {size} bytes is over the max_message_bytes limit of {limit}"
             raise FleetError(Code.MESSAGE_TOO_LARGE, message)
 
-    async def _send(self, event: Output) -> None:
+    async def _send(self, event: Output | Reply) -> None:
         async with self._turn_to_send:  # The frames of one event stay together.
             self._activity.sending(monotonic())
-            for frame in self._dialect.encode(event):
+            for frame in (
+                (event.frame,) if isinstance(event, Reply) else self._dialect.encode(event)
+            ):
                 await self._connection.send(frame)
-            self._activity.sent(event, monotonic())
+            self._activity.sent(cast(Output, event), monotonic())  # A reply is mere traffic.

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from duplexfleet.errors import Code
-from duplexfleet.events import Error, Input, Open, Output
+from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
 from duplexfleet.plane.channel import Lease
 from duplexfleet_gateway.connection import Connection, Frame
@@ -25,6 +25,13 @@ class Admission:
     opening: Open
 
 
+@dataclass(frozen=True)
+class Reply:
+    """An answer that the dialect gives itself, with no word from the worker."""
+
+    frame: Frame
+
+
 # Takes a model's id or kind. A refusal is raised as a `FleetError`.
 Admit = Callable[[str, Open], Awaitable[Admission]]
 
@@ -34,13 +41,14 @@ class Dialect(ABC):
 
     subprotocol: str | None = None  # Selected if the client offers it.
     max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
+    greets_at: type[Output] = Opened  # Replies and complaints about input wait for it.
 
     @abstractmethod
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         """Learn what the client wants: from its URL or, where it speaks first, from frames."""
 
     @abstractmethod
-    def decode(self, frame: Frame) -> Iterable[Input]:
+    def decode(self, frame: Frame) -> Iterable[Input | Reply]:
         """Raises `FleetError` for a bad frame, after which the session goes on."""
 
     @abstractmethod

@@ -1,0 +1,48 @@
+"""What the three routes have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+
+import msgspec
+
+from duplexfleet import events
+from duplexfleet.conversation import new_id
+from duplexfleet.errors import Code
+from duplexfleet.lockstep import LockstepSetup
+from duplexfleet_gateway.connection import Frame
+from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
+
+_KIND = "lockstep"
+_TURNED_AWAY = Code.LIMIT_EXCEEDED, Code.MODEL_NOT_FOUND, Code.UNKNOWN_VOICE
+_encode_json = msgspec.json.Encoder().encode
+
+
+def as_json(message: object) -> str:
+    return _encode_json(message).decode()
+
+
+class CallDialect(Dialect):
+    subprotocol = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
+    greets_at = events.Primed
+
+    def __init__(self) -> None:
+        self._id = new_id("sess")
+        self._model: str | None = None  # Once a worker has opened the call.
+
+    def encode(self, event: events.Output) -> Iterable[Frame]:
+        if isinstance(event, events.Opened):
+            self._model = event.model
+        if isinstance(event, events.Error) and event.code == Code.RATE_LIMITED:
+            return ()  # Nothing is lost by it, and clients stop at any error.
+        return self._frames(event)
+
+    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
+        # To the caller it is all one whether the gateway or the worker refused its settings.
+        is_refusal = self._model is None and error is not None and error.code in _TURNED_AWAY
+        return super().close_frame(error, admitted and not is_refusal)
+
+    @abstractmethod
+    def _frames(self, event: events.Output) -> Iterable[Frame]: ...
+
+    async def _admit(self, admit: Admit, model: str | None, setup: LockstepSetup) -> Admission:
+        return await admit(model or _KIND, events.Open(self._id, setup))

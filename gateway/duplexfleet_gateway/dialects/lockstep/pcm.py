@@ -1,0 +1,80 @@
+"""`/v1/audio/duplex`: float samples in binary frames, and a few JSON messages. It never drops."""
+
+from collections.abc import Iterator
+
+from duplexfleet import events
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
+from duplexfleet.media.audio import check_whole
+from duplexfleet_gateway.connection import Connection, Frame
+from duplexfleet_gateway.dialects.base import Admission, Admit
+from duplexfleet_gateway.dialects.lockstep import options
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect, as_json
+from duplexfleet_gateway.dialects.realtime.values import Value, message_in
+
+
+class PcmDialect(CallDialect):
+    def __init__(self) -> None:
+        super().__init__()
+        self._setup = LockstepSetup(is_live=False)
+        self._warnings: options.Warnings = []  # For the next `ready`.
+        self._awaits_ready = True
+
+    async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
+        query = options.query_value(connection.query)
+        self._setup = self._settings_in(query, self._warnings)
+        model = connection.query.get("model")
+        frame = await connection.receive()
+        if isinstance(frame, str) and (message := _message_in(frame))["type"].raw == "open":
+            self._setup = self._settings_in(message, self._warnings)
+            model = model or message["model"].text(default="")
+        else:
+            self._awaits_ready = False
+            connection.unread(frame)
+        return await self._admit(admit, model, self._setup)
+
+    def decode(self, frame: Frame) -> Iterator[events.Input]:
+        if isinstance(frame, bytes):
+            check_whole(frame, FLOAT_24K)
+            if frame:
+                yield events.Audio(frame, FLOAT_24K)
+        elif (message := _message_in(frame))["type"].raw == "close":
+            yield events.Finish()
+        else:
+            warnings: options.Warnings = []
+            if options.with_sampling(self._setup, message, warnings) != self._setup:
+                warnings.append(options.sampling_is_fixed())
+            prime = events.Prime(*_prompts_in(message))
+            self._warnings = warnings
+            yield prime
+
+    def _frames(self, event: events.Output) -> Iterator[Frame]:
+        match event:
+            case events.Delta(content=events.Audio(data)):
+                yield data
+            case events.Delta(content=events.Text(text)):
+                yield as_json({"type": "text", "text": text})
+            case events.Primed() if not self._awaits_ready:
+                self._awaits_ready = True  # Only an `open` leads to another.
+            case events.Primed():
+                warnings, self._warnings = self._warnings, []
+                yield as_json({"type": "ready"} | ({"warnings": warnings} if warnings else {}))
+            case events.Error(code, message, field):
+                yield as_json({"type": "error", "error": message, "code": code, "field": field})
+            case events.Closed(error=None):
+                yield as_json({"type": "done"})
+
+    def _settings_in(self, source: Value, warnings: options.Warnings) -> LockstepSetup:
+        setup = options.with_sampling(self._setup, source, warnings)
+        return options.with_prompts(setup, *_prompts_in(source))
+
+
+def _message_in(frame: str) -> Value:
+    message = message_in(frame)
+    if (kind := message["type"].text()) not in ("open", "close"):
+        raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+    return message
+
+
+def _prompts_in(source: Value) -> tuple[str | None, str | None]:
+    return options.voice_in(source["voice"]), options.persona_in(source["persona"])
