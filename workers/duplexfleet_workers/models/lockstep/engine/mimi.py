@@ -65,9 +65,10 @@ class _Side:
         self._frames = ring.new_zeros(rows, dtype=torch.int64)
         self.buffers = (self._frames, self._history, ring)  # Each is indexed by row.
 
-    def of_first(self, rows: int) -> tuple[History, Tensor]:
-        """The rows' convolution history, and a view of how many frames they have seen."""
-        return History(self._convs, self._history[:rows]), self._frames[:rows]
+    def batch(self, active: Tensor) -> tuple[History, Tensor]:
+        """The first rows' convolution history, and a view of how many frames they have seen."""
+        rows = active.shape[0]
+        return History(self._convs, self._history[:rows], active), self._frames[:rows]
 
     def frames_seen(self, row: int) -> int:
         return int(self._frames[row])
@@ -117,14 +118,11 @@ class Mimi:
     def encode(self, pcm: Tensor, active: Tensor) -> Tensor:
         """From float32 [row, 1920] to int64 [row, 8]. `active` is bool [row]."""
         side = self._encoder
-        history, frames = side.of_first(pcm.shape[0])
+        history, frames = side.batch(active)
         steps = side.transformer(side.seanet(pcm.to(self._dtype), history), frames, active)
         # This convolution alone starts from copies of its first step, not from silence.
-        opening = steps[:, : self.config.width].repeat(1, STEPS_PER_FRAME)
-        past = history.parts[side.resample]
-        history.parts[side.resample] = torch.where(frames[:, None] == 0, opening, past)
+        history.fill(side.resample, steps[:, : self.config.width], frames == 0)
         latent = side.resample(steps, history)
-        history.commit(active)
         frames += active
         return self._quantiser.encode(latent)
 
@@ -132,10 +130,9 @@ class Mimi:
     def decode(self, codes: Tensor, active: Tensor) -> Tensor:
         """From int64 [row, 8] to float32 [row, 1920]. Codes out of range are clamped."""
         side = self._decoder
-        history, frames = side.of_first(codes.shape[0])
+        history, frames = side.batch(active)
         steps = side.resample(self._quantiser.decode(codes).to(self._dtype), history)
         pcm = side.seanet(side.transformer(steps, frames, active), history)
-        history.commit(active)
         frames += active
         return pcm.float()
 

@@ -64,25 +64,24 @@ class Conv:
 
 
 class History:
-    """The past input of some convolutions during one frame.
+    """The past input of some convolutions, side by side in `stored`, which is [row, value]."""
 
-    It is all one tensor of [row, value], so that a single write updates the active rows.
-    """
-
-    def __init__(self, convs: Sequence[Conv], stored: Tensor) -> None:
-        self._stored = stored
-        parts = stored.split_with_sizes([conv.history_size for conv in convs], dim=1)
-        self.parts = dict(zip(convs, parts, strict=True))
+    def __init__(self, convs: Sequence[Conv], stored: Tensor, active: Tensor) -> None:
+        pasts = stored.split_with_sizes([conv.history_size for conv in convs], dim=1)
+        self._pasts = dict(zip(convs, pasts, strict=True))
+        self._active = active[:, None]
 
     def extend(self, conv: Conv, signal: Tensor) -> Tensor:
-        """The signal with its past in front."""
-        extended = torch.cat([self.parts[conv], signal], dim=1)
-        self.parts[conv] = extended[:, -conv.history_size :]
+        """The signal with its past in front. In active rows, its end becomes the past."""
+        past = self._pasts[conv]
+        extended = torch.cat([past, signal], dim=1)
+        torch.where(self._active, extended[:, -conv.history_size :], past, out=past)
         return extended
 
-    def commit(self, active: Tensor) -> None:
-        latest = torch.cat(list(self.parts.values()), dim=1)
-        torch.where(active[:, None], latest, self._stored, out=self._stored)
+    def fill(self, conv: Conv, step: Tensor, chosen: Tensor) -> None:
+        """In the active rows among `chosen`, make the past repeat `step`, [row, channel]."""
+        past = self._pasts[conv].unflatten(1, (-1, step.shape[1]))
+        torch.where((self._active & chosen[:, None])[:, None], step[:, None], past, out=past)
 
 
 class Seanet:

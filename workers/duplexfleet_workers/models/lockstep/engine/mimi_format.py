@@ -186,7 +186,7 @@ def random_mimi_weights(config: MimiConfig, seed: int) -> dict[str, Tensor]:
         for name, shape in mimi_shapes(config).items()
     }
     weights["encoder.model.0.conv.conv.weight"] *= 8  # Speech is about an eighth of full scale.
-    weights["decoder.model.14.conv.conv.weight"] *= 0.05
+    weights["decoder.model.14.conv.conv.weight"] *= 0.1
     weights["decoder.model.14.conv.conv.bias"].zero_()
     return weights
 
