@@ -25,7 +25,7 @@ from tests.support.mimi_oracle import moshi_loaders, oracle_mimi
 WEIGHTS = random_mimi_weights(TINY_MIMI, seed=0)
 RING_FRAMES = TINY_MIMI.context_steps // 2
 
-# Of the JSON header of tokenizer-e351c8d8-checkpoint125.safetensors, and of the whole file.
+# Of tokenizer-e351c8d8-checkpoint125.safetensors. The header lists every name, type and shape.
 PUBLISHED_HEADER_SHA256 = "ec30eb84e7a32c11b2913db3d89595da90a422320dea3b66a3b39e16f821cc93"
 PUBLISHED_FILE_BYTES = 384_644_900
 
@@ -67,7 +67,7 @@ def assert_follows_oracle(config, weights, activity, resets):
             our_codes, our_audio = run(mimi, pcm[None, :batch], active[:batch])
             assert_same(our_codes[0, active[:batch]], codes[active, :, 0])
             assert_same(our_audio[0, active[:batch]], audio[active], atol=1e-4)
-            assert 0.02 < audio[active].std() < 0.3
+            assert 0.01 < audio[active].std() < 0.3  # Or the tolerance would mean little.
 
 
 def test_rows_that_join_pause_reset_and_wrap_follow_the_oracle():

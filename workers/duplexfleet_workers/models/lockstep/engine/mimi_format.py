@@ -57,7 +57,7 @@ class MimiConfig:
 
 TINY_MIMI = MimiConfig(
     width=32,
-    filters=4,
+    filters=2,
     layers=2,
     heads=2,
     hidden=64,
