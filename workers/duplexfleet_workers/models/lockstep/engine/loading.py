@@ -1,0 +1,179 @@
+"""From a folder of published files, or the name of a random model, to an engine."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from duplexfleet_workers.models.lockstep.engine.calls import Voice
+from duplexfleet_workers.models.lockstep.engine.depth import Depth
+from duplexfleet_workers.models.lockstep.engine.engine import Engine
+from duplexfleet_workers.models.lockstep.engine.layout import (
+    PERSONAPLEX_7B,
+    TINY,
+    MoshiConfig,
+    ReadTensor,
+    Shapes,
+    moshi_config_of,
+    random_weights,
+)
+from duplexfleet_workers.models.lockstep.engine.mimi import (
+    CODEBOOKS,
+    TINY_MIMI,
+    Mimi,
+    MimiConfig,
+    mimi_config_of,
+    random_mimi_weights,
+)
+from duplexfleet_workers.models.lockstep.engine.network import Network
+from duplexfleet_workers.models.lockstep.engine.prefixes import CACHED_CONTEXTS
+from duplexfleet_workers.models.lockstep.engine.sampling import Sampler
+from duplexfleet_workers.models.lockstep.engine.streams import PROMPT_RECORD
+from duplexfleet_workers.models.lockstep.engine.temporal import Rings, Temporal
+
+RANDOM_MODELS = ("random-tiny", "random-7b")
+MOSHI_FILE = "model.safetensors"
+MIMI_FILE = "tokenizer-e351c8d8-checkpoint125.safetensors"
+CONFIG_FILE = "config.json"
+VOICES_FILE = "voices.tgz"
+
+CODEC_DTYPE = torch.float32  # As in both published servers.
+_CPU_ROWS = 16
+_MAX_PLANNED_ROWS = 128  # A small model would get thousands, and a graph for every eight.
+_GPU_WORKSPACE_BYTES = 3 * 2**30  # For activations, graphs and the libraries' own buffers.
+_RANDOM_VOICE_POSITIONS = 50
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: MoshiConfig
+    read: ReadTensor
+    mimi_config: MimiConfig
+    mimi_weights: Mapping[str, Tensor]
+    is_personaplex: bool
+
+
+def load_engine(
+    source: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int | None = None,
+    keep_persona: bool = False,
+) -> Engine:
+    """Raises `ValueError` or `OSError`. Without `rows`, a GPU gets as many as its memory holds."""
+    return build_engine(open_checkpoint(source, device), device, dtype, rows, keep_persona)
+
+
+def open_checkpoint(source: str, device: torch.device) -> Checkpoint:
+    if source == "random-tiny":
+        return _random(TINY, TINY_MIMI, torch.device("cpu"))  # The same on every device.
+    if source == "random-7b":
+        return _random(PERSONAPLEX_7B, MimiConfig(), device)
+    folder = Path(source)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{source} is not a folder, nor {' or '.join(RANDOM_MODELS)}")
+    settings = _read_settings(folder / CONFIG_FILE)
+    shapes, read = _open(folder / MOSHI_FILE)
+    try:
+        config = moshi_config_of(shapes, settings)
+    except ValueError as error:
+        raise ValueError(f"{folder / MOSHI_FILE} is not a Moshi model: {error}") from error
+    mimi_shapes, read_mimi = _open(folder / MIMI_FILE)
+    mimi_weights = {name: read_mimi(name) for name in mimi_shapes}
+    is_personaplex = config.depth_steps > CODEBOOKS or (folder / VOICES_FILE).exists()
+    return Checkpoint(config, read, mimi_config_of(mimi_shapes), mimi_weights, is_personaplex)
+
+
+def build_engine(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int | None = None,
+    keep_persona: bool = False,
+) -> Engine:
+    if rows is not None and rows < 1:
+        raise ValueError(f"an engine needs at least one row, not {rows}")
+
+    def read(name: str) -> Tensor:
+        return checkpoint.read(name).to(device, dtype)
+
+    def codec_for(rows: int) -> Mimi:
+        return Mimi(checkpoint.mimi_config, checkpoint.mimi_weights, rows, device, CODEC_DTYPE)
+
+    config = checkpoint.config
+    try:
+        temporal, depth, sampler = Temporal(config, read), Depth(config, read), Sampler(device)
+        if device.type == "cuda":
+            rows = _plan_gpu_rows(config, codec_for, device, dtype, rows)
+        rows = rows or _CPU_ROWS
+        rings = Rings(config, rows, device, dtype)
+        network = Network(config, rows, temporal, rings, depth, sampler, codec_for(rows))
+    except torch.OutOfMemoryError as error:
+        raise ValueError(f"the model does not fit in the memory of {device}") from error
+    return Engine(network, checkpoint.is_personaplex, keep_persona)
+
+
+def rows_that_fit(
+    config: MoshiConfig, dtype: torch.dtype, codec_row_bytes: int, free_bytes: int
+) -> int:
+    """`free_bytes` is what the weights leave."""
+    ring_bytes = (config.context + 1) * Rings.position_bytes(config, dtype)
+    spare_bytes = free_bytes - _GPU_WORKSPACE_BYTES - CACHED_CONTEXTS * ring_bytes
+    return max(0, spare_bytes // (ring_bytes + codec_row_bytes))
+
+
+def random_voice(width: int, seed: int) -> Voice:
+    generator = torch.Generator().manual_seed(seed)
+    embeddings = torch.randn(_RANDOM_VOICE_POSITIONS, width, generator=generator)
+    return Voice(embeddings, PROMPT_RECORD, PROMPT_RECORD)
+
+
+def _plan_gpu_rows(
+    config: MoshiConfig,
+    codec_for: Callable[[int], Mimi],
+    device: torch.device,
+    dtype: torch.dtype,
+    wanted: int | None,
+) -> int:
+    codec = codec_for(1)  # Held while measuring, so that its weights are counted.
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    fit = rows_that_fit(config, dtype, codec.row_bytes, free_bytes)
+    if fit < (wanted or 1):
+        raise ValueError(
+            f"the {free_bytes / 2**30:.1f} GiB that the weights leave on {device} "
+            f"hold {fit} calls, not {wanted or 1}"
+        )
+    return wanted or min(fit, _MAX_PLANNED_ROWS)
+
+
+def _random(config: MoshiConfig, mimi_config: MimiConfig, device: torch.device) -> Checkpoint:
+    read, mimi_weights = random_weights(config, 0, device), random_mimi_weights(mimi_config, 0)
+    return Checkpoint(config, read, mimi_config, mimi_weights, is_personaplex=True)
+
+
+def _open(path: Path) -> tuple[Shapes, ReadTensor]:
+    """The file is mapped, not read."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} lacks {path.name}")
+    try:
+        file: Any = safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    names = file.keys()
+    return {name: tuple(file.get_slice(name).get_shape()) for name in names}, file.get_tensor
+
+
+def _read_settings(path: Path) -> Mapping[str, object]:
+    try:
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} is not a JSON object")
+    return settings
