@@ -141,12 +141,45 @@ def test_every_setting_comes_back_as_it_was_given(flavour, session):
             "session.tools[0].parameters",
         ),
         ({"tools": [0] * 70_000}, None),
+        (dict.fromkeys(map(str, range(129))), "session"),
     ],
 )
 def test_a_limit_is_named(session, field):
     with pytest.raises(FleetError, match="over the limit") as caught:
         exchange(RealtimeDialect("audio"), {"type": "session.update", "session": session})
     assert caught.value.field == field
+
+
+def test_what_is_turned_off_or_replaced_leaves_nothing_behind():
+    dialect, setup = RealtimeDialect("audio"), Setup()
+    with pytest.raises(FleetError):  # And this does not pass for vLLM's.
+        exchange(dialect, {"type": "session.update"})
+    for hearing in [
+        {"turn_detection": VAD | {"type": "semantic_vad"}, "transcription": HINTS},
+        {
+            "turn_detection": {"type": "server_vad"},
+            "transcription": {"language": None, "prompt": None},
+        },
+    ]:
+        update = {"type": "session.update", "session": {"audio": {"input": hearing}}}
+        setup = next(iter(dialect.decode(json.dumps(update)))).change.applied_to(setup)
+    assert setup == Setup(reports_transcripts=True)
+
+
+def test_an_items_audio_is_kept_unless_its_words_are_given_and_all_text_counts():
+    def item_for(transcript):
+        item = MESSAGE | {"content": [PARTS[1] | {"transcript": transcript}]}
+        message = json.dumps({"type": "conversation.item.create", "item": item})
+        return next(iter(RealtimeDialect("audio").decode(message))).item
+
+    assert [item_for(given).speech.audio for given in (None, "", "Hi.")] == [
+        bytes(3),
+        bytes(3),
+        None,
+    ]
+    calls = {"input": [CALL | {"arguments": "x" * 200_000}] * 2}
+    with pytest.raises(FleetError, match="over the limit"):
+        exchange(RealtimeDialect("audio"), {"type": "response.create", "response": calls})
 
 
 def test_openai_names_go_to_the_defaults_and_others_stay():

@@ -44,6 +44,10 @@ def test_clauses_join_to_the_text_and_none_is_long(pieces):
 def test_markup_is_not_spoken():
     assert speakable("- **Big** [news](http://a.example) [[raw]] \U0001f600") == "Big news raw"
     assert speakable(" ... ") == ""
+    assert (
+        speakable("\u22125 * 2 \u2248 x, e.g. a.b.c.d.e.f.")
+        == "-5 \u00d7 2 \u2248 x, e.g. a b c d e f"
+    )
 
 
 @given(
@@ -112,6 +116,15 @@ def test_chat_messages_keep_the_rules_of_chat_templates(items):
             assert not owed
             owed = [call["id"] for call in message.get("tool_calls", ())]
     assert not owed
+
+
+def test_a_late_result_comes_last_and_is_never_cut_from_its_call():
+    call, result = ToolCall("", "x", "f", "a" * 20), ToolResult("", "x", "b" * 50)
+    items = [call, Message("", "user", "Well?"), Message("", "assistant", "Wait."), result]
+    messages = chat_messages("", items)
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool"]
+    with pytest.raises(FleetError, match="tokens over"):
+        fitted([call, result], 60)
 
 
 def test_a_text_that_ran_ahead_of_its_audio_was_not_heard_early():

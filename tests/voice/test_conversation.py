@@ -1,8 +1,10 @@
 """The conversation's rules and its checkpoint, in this process, with real Silero and Whisper."""
 
 import asyncio
+import contextlib
 import dataclasses
 import random
+import subprocess
 import types
 
 import numpy as np
@@ -126,8 +128,43 @@ async def test_a_failed_recognition_is_reported_and_the_session_goes_on(parrot):
         assert await session.settle(e.Audio(utterance(QUESTION))) == [""]
         (failure,) = session.output.of(e.TranscriptFailed)
         assert "MemoryError" in failure.error.message
+        await session.settle(
+            e.Configure(Change.of(reports_transcripts=False)), e.Audio(utterance(QUESTION))
+        )
+        assert session.output.of(e.Error) == [failure.error]
         typed = e.CreateItem(Message("", "user", "Hi."))
         assert (await session.settle(typed, e.Respond()))[-1] == "You said: Hi."
+
+
+async def test_noise_that_cut_off_a_reply_before_it_was_heard_leaves_the_question_open(parrot):
+    async with call(parrot, detects_turns=False) as session:
+        await session.settle(e.CreateItem(Message("", "user", "Hi.")), e.Respond())
+        unheard = e.TruncateItem(session.output[-1].summary.items[0].id, 0)
+        assert (
+            len(await session.settle(unheard, e.Audio(bytes(9600)), e.Commit(responds=True))) == 2
+        )
+        assert session.output.of(e.ItemDone)[-1].item.role == "assistant"
+
+
+async def test_references_cannot_multiply_a_prompt_and_long_instructions_are_warned_of(parrot):
+    async with call(parrot) as session:
+        await session.feed(e.Configure(Change.of(instructions="word " * 6000)))
+        assert [notice.field for notice in session.output[-1].notices] == ["instructions"]
+        await session.feed(e.CreateItem(Message("big", "user", "x" * 200_000)))
+        with pytest.raises(FleetError, match="over the limit"):
+            await session.feed(e.Respond(items=(Reference("big"),) * 3))
+
+
+async def test_a_text_that_crashes_espeak_or_is_long_to_say_harms_nobody(parrot):
+    (voice,) = parrot.stages.replier._voices.values()
+    with contextlib.suppress(FleetError):  # Whether it does crash is up to espeak's build.
+        await asyncio.to_thread(voice.breaths, "é." * 60, 1.0)
+    voice._phonemize.func.__self__._child = child = subprocess.Popen(["true"], stdin=-1, stdout=-1)  # noqa: ASYNC220
+    with pytest.raises(FleetError, match="cannot be pronounced"):
+        await asyncio.to_thread(voice.breaths, "Hello.", 1.0)
+    assert child.returncode is not None
+    breaths = await asyncio.to_thread(voice.breaths, "777777777 " * 20, 0.5)
+    assert (len(breaths) > 10, max(map(len, breaths)) <= 80) == (True, True)
 
 
 @pytest.mark.parametrize("cut_s", [0.3, 1.2, 2.9, 3.5])

@@ -285,10 +285,10 @@ async def test_items_are_inserted_retrieved_and_deleted(scripted, flavour):
         await caller.sdk.conversation.item.delete(item_id="gone")
         await caller.next("conversation.item.deleted")
         for kind, fields, code in [
-            ("delete", {"item_id": "gone"}, "item_not_found"),
-            ("retrieve", {"item_id": "gone"}, "item_not_found"),
+            ("delete", {"item_id": "gone"}, "item_delete_invalid_item_id"),
+            ("retrieve", {"item_id": "gone"}, "item_retrieve_invalid_item_id"),
             ("create", {"item": first, "previous_item_id": "gone"}, "item_not_found"),
-            ("create", {"item": first | {"id": "spoken"}}, "invalid_event"),
+            ("create", {"item": first | {"id": "spoken"}}, "item_create_duplicate_item_id"),
         ]:
             assert (await caller.error_for(f"conversation.item.{kind}", **fields)).code == code
         await caller.respond()
@@ -499,6 +499,14 @@ async def test_a_browser_gives_its_key_as_a_subprotocol(scripted):
             pass
     async with sdk_call(gateway, key="hunter2") as caller:
         assert caller.greeting.session.model == "scripted"
+
+
+async def test_a_fast_upload_is_slowed_without_an_error(scripted):
+    gateway = scripted.fleet.gateway("--max-message-rate", 20)
+    async with sdk_call(gateway, extra_query={"temperature": "0.8"}) as caller:
+        await caller.speak(QUESTION)
+        assert said_in(await caller.until("response.done")) == "All right."
+    assert scripted.llm.requests[0]["temperature"] == 0.8
 
 
 async def test_the_largest_append_is_taken_and_a_larger_one_is_named(scripted):

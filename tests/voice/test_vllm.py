@@ -104,7 +104,13 @@ async def test_errors_are_flat_and_leave_the_socket_open(scripted):
         assert await code_for("response.create") == "unknown_event"
         await wire.socket.send("{")
         assert (await wire.receive())["code"] == "invalid_json"
+        assert await code_for("session.update", model="absent") == "model_not_found"
         assert text_of(await round_of(wire, question())) == "All right."
+        await upload(wire, utterance("This is left over.", PCM_16K))
+        await wire.send("input_audio_buffer.commit", final=True)
+        await upload(wire, question())
+        await round_of(wire, b"")
+    assert words(scripted.llm.requests[-1]["messages"][-1]["content"]) == words(QUESTION)
 
 
 async def test_the_closing_event_follows_an_error_too(scripted):

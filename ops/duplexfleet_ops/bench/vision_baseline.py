@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from duplexfleet.media.clips import open_clip
+from duplexfleet_workers.models.devices import pick_device, pick_dtype
 from duplexfleet_workers.models.hub import download
-from duplexfleet_workers.models.text.checkpoints import pick_device, pick_dtype
 from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.vision.scenes import Frame, novelty
 from duplexfleet_workers.models.vision.settings import VisionSettings

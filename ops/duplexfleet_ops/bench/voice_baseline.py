@@ -50,7 +50,7 @@ class Baseline:
 
     def question(self, text: str) -> Samples:
         """It ends with its last audible sample, which is the end of speech."""
-        samples = self._voice.speak(text, 1.0)
+        samples = self._speak(text)
         return samples[: np.flatnonzero(np.abs(samples) > _AUDIBLE)[-1] + 1]
 
     async def turn(self, question: Samples, silence_s: float = 0.0) -> Turn:
@@ -64,9 +64,12 @@ class Baseline:
         times.append(time.monotonic())
         text, tokens = self._write(heard)
         times.append(time.monotonic())
-        self._voice.speak(text, 1.0)
+        self._speak(text)
         times.append(time.monotonic())
         return Turn(text, tokens, [silence_s, *np.diff(times).tolist()])
+
+    def _speak(self, text: str) -> Samples:
+        return np.concatenate([self._voice.speak(b, 1.0) for b in self._voice.breaths(text, 1.0)])
 
     def _recognise(self, question: Samples) -> str:
         samples = resample(question, RATE_HZ, _WHISPER_HZ)

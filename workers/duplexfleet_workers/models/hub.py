@@ -3,15 +3,16 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError
 
 from duplexfleet.errors import SetupError
-from duplexfleet_workers.models.text.checkpoints import pick_device, pick_dtype
+from duplexfleet_workers.models.devices import pick_device, pick_dtype
 from duplexfleet_workers.runtime.settings import TorchSettings
 
 log = logging.getLogger(__name__)
@@ -35,19 +36,22 @@ def architecture_of(name: str, flag: str = "--model") -> str:
         return str(json.loads(Path(path).read_bytes()).get("model_type"))
 
 
-def download(name: str, flag: str = "--model") -> str:
+def download(name: str, flag: str = "--model", files: Sequence[str] = _FILES) -> str:
     """Return the checkpoint's folder, fetching it with a progress bar if it is a hub name."""
     if (folder := Path(name).expanduser()).is_dir():
         return str(folder)
     log.info("fetching %s, unless it is cached", name)
     with fetching(name, flag):
-        return str(snapshot_download(name, allow_patterns=_FILES))
+        return str(snapshot_download(name, allow_patterns=list(files)))
 
 
 @contextlib.contextmanager
 def fetching(name: str, flag: str) -> Iterator[None]:
     try:
         yield
+    except GatedRepoError as error:
+        advice = "accept its licence on its page on the hub, and set HF_TOKEN"
+        raise SetupError(f"{name} is gated: {advice}") from error
     except Exception as error:
         raise SetupError(
             f"cannot get {name} ({_one_line(error)}): give {flag} a hub name that this machine "
@@ -58,8 +62,9 @@ def fetching(name: str, flag: str) -> Iterator[None]:
 @contextlib.contextmanager
 def loading(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     log.info("loading %s on %s in %s", name, device, str(dtype).removeprefix("torch."))
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    if transformers := sys.modules.get("transformers"):  # Not every kind needs it.
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
     try:
         yield
     except (ImportError, OSError, ValueError) as error:  # It lacks a package, a file or support.

@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+import msgspec
+
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import AnySetup, Input
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
@@ -12,6 +15,21 @@ from duplexfleet_workers.runtime.settings import ModelSettings
 
 # Named parts, so that a store need only write the parts that have changed.
 Checkpoint = Mapping[str, bytes]
+
+State = TypeVar("State")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_versioned(part: bytes, state_type: type[State], version: int) -> State:
+    """Decode the part of a checkpoint that holds its version, if that is the one given."""
+    if (found := msgspec.msgpack.decode(part, type=_Versioned).version) != version:
+        raise FleetError(
+            Code.MODEL_ERROR, f"this worker cannot read a checkpoint of version {found}"
+        )
+    return msgspec.msgpack.decode(part, type=state_type)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +81,6 @@ class Model(ABC):
 
     settings_type: ClassVar[type[ModelSettings]] = ModelSettings
     spec: ModelSpec
-    is_overloaded = False  # While it is, the worker takes no more sessions.
 
     def __init__(self, settings: ModelSettings, thread: ModelThread) -> None:
         """Load the weights. This runs on the model's thread, so it may block."""
@@ -71,6 +88,10 @@ class Model(ABC):
     @classmethod
     def check(cls, settings: ModelSettings) -> None:
         """Raise `SetupError` for whatever can be seen to be wrong without loading anything."""
+
+    def is_overloaded(self) -> bool:
+        """While it is, the worker takes no more sessions."""
+        return False
 
     async def run(self) -> None:
         """Work that serves all sessions. It starts before the warm-up, and ends with the worker."""

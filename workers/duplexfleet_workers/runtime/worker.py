@@ -95,7 +95,7 @@ class Worker:
     async def _claim(self, taken: list[Lease]) -> list[Lease]:
         # Redis takes a slot whose lease has lapsed for free, but it is not until its work stops.
         lingering = sum(channel.ending is Ending.LEASE_LOST for channel in self._channels)
-        slots = 0 if self._model.is_overloaded else max(self._slots - lingering, 0)
+        slots = 0 if self._model.is_overloaded() else max(self._slots - lingering, 0)
         accepting = not self._is_draining
         spec = self._model.spec
         advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)

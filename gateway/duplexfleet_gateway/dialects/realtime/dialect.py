@@ -1,6 +1,7 @@
 """Three protocols share this route. The upgrade, or else the first event, tells which it is."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +15,7 @@ from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
-from duplexfleet_gateway.dialects.realtime.openai_settings import transcribing
+from duplexfleet_gateway.dialects.realtime.openai_settings import temperature, transcribing
 from duplexfleet_gateway.dialects.realtime.values import Value, message_in
 from duplexfleet_gateway.dialects.realtime.vllm import AUDIO_EVENTS, VLLMProtocol
 
@@ -43,6 +44,7 @@ class RealtimeDialect(Dialect):
         self._id = new_id("sess")
         self._audio_events = AUDIO_EVENTS[audio_event_names]
         self._named_model: str | None = None
+        self._setup = Setup()
         self._ga = OpenAIProtocol(self._id, is_beta=False)
         self._chosen: OpenAIProtocol | VLLMProtocol | None = None
         self._has_greeted = False
@@ -55,10 +57,10 @@ class RealtimeDialect(Dialect):
         self._read_upgrade(connection)
         if self._named_model is not None:
             model = names.fleet_model(self._named_model)
-            setup = Setup(**transcribing(is_transcription or model == TRANSCRIBE))
+            setup = self._setup.but(**transcribing(is_transcription or model == TRANSCRIBE))
             return await admit(model, events.Open(self._id, setup))
         # The model may be named in the first event, which some clients send only once greeted.
-        await _send(connection, self._greeting(Setup(model=names.KIND)))
+        await _send(connection, self._greeting(self._setup.but(model=names.KIND)))
         for _ in range(_MAX_UNKNOWN_MODELS - 1):
             try:
                 return await self._admit_by_event(connection, admit)
@@ -83,6 +85,9 @@ class RealtimeDialect(Dialect):
         duplex = connection.query.get("duplex", "").lower()
         if wish := connection.query.get("audio_event_names"):
             self._audio_events = AUDIO_EVENTS[Value(wish, "audio_event_names").one_of(AUDIO_EVENTS)]
+        if wish := connection.query.get("temperature"):  # Where telephony samples put it.
+            number = float(wish) if re.fullmatch(r"[0-9]*\.?[0-9]+", wish) else wish
+            self._setup = Setup(temperature=temperature(Value(number, "temperature")))
         says_beta = "realtime=v1" in connection.headers.get("openai-beta", "")
         if says_beta or _BETA_SUBPROTOCOL in connection.subprotocols:
             self._chosen = OpenAIProtocol(self._id, is_beta=True)
@@ -96,7 +101,7 @@ class RealtimeDialect(Dialect):
             is_vllm = isinstance(self._protocol_for(message), VLLMProtocol)
             if message["type"].raw == "session.update":
                 model = (message if is_vllm else message["session"])["model"].text(default="")
-        admission = await admit(names.fleet_model(model), events.Open(self._id, Setup()))
+        admission = await admit(names.fleet_model(model), events.Open(self._id, self._setup))
         connection.unread(frame)
         return admission
 
@@ -104,7 +109,9 @@ class RealtimeDialect(Dialect):
         if self._chosen is None:
             kind, session = message["type"].raw, message["session"]
             is_flat = "type" not in session and any(field in session for field in _BETA_FIELDS)
-            if (kind == "session.update" and not session) or "final" in message:
+            if (
+                kind == "session.update" and "model" in message and not session
+            ) or "final" in message:
                 self._chosen = VLLMProtocol(self._named_model, self._audio_events)
             elif is_flat or kind == "transcription_session.update":
                 self._chosen = OpenAIProtocol(self._id, is_beta=True)

@@ -152,7 +152,11 @@ class OpenAIProtocol:
             reason = "turn_detected" if ending.reason == "turn_detected" else "client_cancelled"
             details = {"type": "cancelled", "reason": reason}
         elif ending.status == "failed":
-            details = {"type": "failed", "error": _cause(ending.reason or Code.RESPONSE_FAILED)}
+            told = {"message": "the response failed, as the error event before this one says"}
+            details = {
+                "type": "failed",
+                "error": _cause(ending.reason or Code.RESPONSE_FAILED) | told,
+            }
         elif progress.summary.is_cut_short:
             details = {"type": "incomplete", "reason": "max_output_tokens"}
         return self._response(progress) | {
@@ -194,9 +198,11 @@ def _plain_messages(event: events.Output) -> Iterator[tuple[str, Json]]:
         case events.TranscriptFailed(item_id, error):
             yield f"{_TRANSCRIPTION}.failed", _first_part(item_id, error=_error(error))
         case events.NothingToCancel(request_id=request_id):
-            code, message = Code.RESPONSE_CANCEL_NOT_ACTIVE, "no such response is in progress"
+            # Clients tell by the first two words that this one is harmless.
+            message = "Cancellation failed: no such response is in progress"
+            code = Code.RESPONSE_CANCEL_NOT_ACTIVE
             yield "error", {"error": _error(events.Error(code, message, request_id=request_id))}
-        case events.Error():
+        case events.Error() if event.code != Code.RATE_LIMITED:  # Nothing is lost by that.
             yield "error", {"error": _error(event)}
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import msgspec
 from msgspec.structs import replace
 
 from duplexfleet import events
@@ -88,16 +89,17 @@ def _request(response: Value) -> events.Respond:
     place, given, labels = response["conversation"], response["input"], response["metadata"]
     is_aside = bool(place) and place.one_of(("auto", "none")) == "none"
     items = tuple(map(_input_item, given.elements(_MAX_INPUT_ITEMS))) if given else None
-    if sum(len(item.text) for item in items or () if isinstance(item, Message)) > _MAX_ITEM_BYTES:
+    if items and len(msgspec.msgpack.encode(list(map(_without_audio, items)))) > _MAX_ITEM_BYTES:
         raise _too_long(given)
     metadata = None
     if labels:
-        metadata = {
-            Value(key, label.path).text(): label.text(2 * KIB) for key, label in labels.fields()
-        }
-        if len(metadata) > _MAX_METADATA_KEYS:
-            raise invalid(labels.path, f"an object with at most {_MAX_METADATA_KEYS} keys")
+        fields = labels.fields(_MAX_METADATA_KEYS)
+        metadata = {Value(key, label.path).text(): label.text(2 * KIB) for key, label in fields}
     return events.Respond(openai_settings.response_change(response), is_aside, items, metadata)
+
+
+def _without_audio(item: Item | Reference) -> object:
+    return item.words if isinstance(item, Message) else item
 
 
 def _input_item(item: Value) -> Item | Reference:
@@ -137,8 +139,10 @@ def _message(item_id: str, item: Value) -> Message:
 
 
 def _speech(parts: list[Value]) -> Speech:
-    if all(part["transcript"] for part in parts):
-        return Speech(" ".join(part["transcript"].text(_MAX_ITEM_BYTES) for part in parts))
+    if all(part["transcript"].raw or not part["audio"] for part in parts):
+        return Speech(
+            " ".join(part["transcript"].text(_MAX_ITEM_BYTES, default="") for part in parts)
+        )
     if not (data := b"".join(part["audio"].audio() for part in parts)):
         field = parts[0]["audio"].path
         raise FleetError(Code.INVALID_AUDIO, f"{field} is empty", field)

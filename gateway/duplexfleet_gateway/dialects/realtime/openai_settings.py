@@ -32,6 +32,9 @@ class _Reading:
     def set(self, **values: object) -> None:
         self.values |= values
 
+    def reset(self, *fields: str) -> None:
+        self.values |= {field: getattr(Setup(), field) for field in fields}
+
     def notice(self, value: Value, message: str) -> None:
         if len(self.notices) < _MAX_NOTICES:
             self.notices.append(Notice(value.path, message))
@@ -67,6 +70,10 @@ def response_change(response: Value) -> Change:
 
 def transcribing(is_on: bool) -> dict[str, Any]:
     return {"transcribes_only": is_on, "live_transcripts": is_on}
+
+
+def temperature(value: Value) -> float:
+    return value.number(0, 2)
 
 
 def _to(field: str, read: Callable[[Value], object]) -> _Reader:
@@ -110,6 +117,8 @@ def _voice(value: Value) -> str:
 
 
 def _turn_detection(reading: _Reading, value: Value) -> None:
+    if not value or value["type"]:  # A new detector takes over nothing from the last.
+        reading.reset(*_DETECTOR_FIELDS)
     reading.set(detects_turns=bool(value))
     if not value:
         return
@@ -126,9 +135,10 @@ def _turn_detection(reading: _Reading, value: Value) -> None:
 def _transcription(reading: _Reading, value: Value) -> None:
     reading.set(reports_transcripts=bool(value))
     if not value:
+        reading.reset("language", "recognition_prompt")
         return
     reading.read(value, _TRANSCRIPTION, skip=("prompt", "keywords"))
-    if value["prompt"] or value["keywords"]:
+    if "prompt" in value or "keywords" in value:
         keywords = value["keywords"].elements(100) if value["keywords"] else []
         hints = value["prompt"].text(_MAX_RECOGNITION_PROMPT_BYTES, default="")
         listed = ", ".join(keyword.text() for keyword in keywords)
@@ -177,15 +187,30 @@ def _tool_choice(reading: _Reading, value: Value) -> None:
 
 
 def _truncation(reading: _Reading, value: Value) -> None:
-    reading.set(retention_ratio=Setup().retention_ratio, max_history_tokens=None)
+    reading.reset("retention_ratio", "max_history_tokens")
     if isinstance(value.raw, str):
         reading.set(rolls_off=value.one_of(("auto", "disabled")) == "auto")
     else:
+        value["type"].one_of(("retention_ratio",))
         reading.set(rolls_off=True)
         reading.read(value, _TRUNCATION, skip=("type",))
 
 
-_NULL_TURNS_OFF = "turn_detection", "transcription", "input_audio_transcription", "idle_timeout_ms"
+_NULL_TURNS_OFF = (
+    "turn_detection",
+    "transcription",
+    "input_audio_transcription",
+    "idle_timeout_ms",
+    "language",
+)
+_DETECTOR_FIELDS = (
+    "vad_threshold",
+    "prefix_padding_ms",
+    "silence_duration_ms",
+    "creates_response",
+    "interrupts_response",
+    "idle_timeout_ms",
+)
 _TURN_DETECTION = {
     "threshold": _to("vad_threshold", lambda v: v.number(0, 1)),
     "prefix_padding_ms": _to("prefix_padding_ms", lambda v: v.integer(0, 10_000)),
@@ -196,7 +221,7 @@ _TURN_DETECTION = {
 }
 _TRANSCRIPTION = {
     "model": _recognizer,
-    "language": _to("language", Value.text),
+    "language": _to("language", lambda v: v.text(default="")),
     "languages": _languages,
 }
 _TRUNCATION = {
@@ -226,7 +251,7 @@ _RESPONSE = {
     "max_response_output_tokens": _MAX_TOKENS,
     "modalities": _to("speaks", _speaks),
     "output_audio_format": _to("output_format", _format),
-    "temperature": _to("temperature", lambda v: v.number(0, 2)),
+    "temperature": _to("temperature", temperature),
     "voice": _to("voice", _voice),
 }
 _SESSION = _RESPONSE | {

@@ -17,6 +17,7 @@ Choice = TypeVar("Choice", bound=str)
 # memory that decoding takes, whatever the message's shape.
 _MAX_COMMAS = 65_536
 _MAX_NAME_BYTES = 512
+_MAX_FIELDS = 128
 _MAX_DEPTH = 32
 
 
@@ -57,7 +58,8 @@ class Value:
     def __contains__(self, key: str) -> bool:
         return isinstance(self.raw, dict) and key in self.raw
 
-    def fields(self) -> Iterator[tuple[str, "Value"]]:
+    def fields(self, at_most: int = _MAX_FIELDS) -> Iterator[tuple[str, "Value"]]:
+        self._check_limit(len(self._object()), at_most, "fields")
         return ((key, self[key]) for key in self._object())
 
     def elements(self, at_most: int) -> list["Value"]:

@@ -78,7 +78,8 @@ class VLLMProtocol:
             case events.ResponseEnded() | events.Closed() if self._phase in _IN_A_ROUND:
                 yield from self._end_round()
             case events.Configured(notices=notices) if notices:
-                self._model = None  # Nothing else that this protocol sets can be overruled.
+                # Of what this protocol sets, only the model can be overruled.
+                self._model = self._model if self._phase in _IN_A_ROUND else None
                 yield _error(Code.MODEL_NOT_FOUND, notices[0].message)
             case events.TranscriptFailed(error=error):
                 yield from self._fail(error, ends_round=True)
@@ -90,6 +91,8 @@ class VLLMProtocol:
             case "input_audio_buffer.append":
                 if not (data := message["audio"].audio()):
                     raise FleetError(Code.INVALID_AUDIO, "audio is empty")
+                if self._phase is _Phase.UPLOADED:  # That upload was never asked about.
+                    yield events.ClearAudio()
                 if self._phase not in _IN_A_ROUND:
                     self._phase = _Phase.UPLOADING
                 if self._phase is not _Phase.ANSWERING:

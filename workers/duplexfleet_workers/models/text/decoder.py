@@ -23,6 +23,7 @@ class Memory:
 
     tokens: Sequence[int] = ()
     keys_and_values: Tensor | None = None
+    reused_tokens: int = 0  # By the latest job.
 
     def shared_with(self, prompt: Sequence[int]) -> int:
         """How many tokens need not be read again. The last always is: it gives the first logits."""
@@ -159,9 +160,10 @@ class Decoder:
         known = _remembered(job)
         row = _Row(job, self.embed([job.prompt_ids[known:]] if known else job.prompt), known)
         self._fit_cache([*self._rows, row])
-        if job.memory and job.memory.keys_and_values is not None:
-            self._cache.write(len(self._rows), job.memory.keys_and_values, known)
-            job.memory.tokens, job.memory.keys_and_values = (), None  # The row holds it now.
+        if memory := job.memory:
+            if memory.keys_and_values is not None:
+                self._cache.write(len(self._rows), memory.keys_and_values, known)
+            memory.tokens, memory.keys_and_values, memory.reused_tokens = (), None, known
         self._rows.append(row)
         return row
 

@@ -21,11 +21,11 @@ class Vocabulary:
 
     def markup(self, text: str) -> list[int]:
         """Tokens of our own template, in which control tokens have their meaning."""
-        return list(self._markup.encode(text, add_special_tokens=False).ids)
+        return _ids(self._markup, text)
 
     def plain(self, text: str) -> list[int]:
         """Tokens of a caller's text, in which `<image>` is just seven characters."""
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+        return _ids(self._plain, text)
 
     def text(self, tokens: list[int]) -> str:
         return str(self._markup.decode(tokens, skip_special_tokens=False))
@@ -48,3 +48,8 @@ class Vocabulary:
             return shown
 
         return spell
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, this lets go of the interpreter's lock, and so lets the event loop run.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

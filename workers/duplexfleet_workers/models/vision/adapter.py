@@ -13,7 +13,7 @@ from duplexfleet.events import Cancel, Input, PlaybackAck, Text, Visual
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet_workers.models.vision.viewer import Decision, Viewer, WindowT
 from duplexfleet_workers.runtime.backlog import Backlog
-from duplexfleet_workers.runtime.seam import Adapter, Checkpoint
+from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
 from duplexfleet_workers.runtime.session import Response, Session
 
 log = logging.getLogger(__name__)
@@ -95,10 +95,7 @@ class VisionAdapter(Adapter, Generic[WindowT]):
         return parts | dict(self._stored_windows)
 
     async def restore(self, checkpoint: Checkpoint) -> None:
-        state = msgspec.msgpack.decode(checkpoint["state"], type=_State)
-        if state.version != CHECKPOINT_VERSION:
-            message = f"this worker cannot read a vision checkpoint of version {state.version}"
-            raise FleetError(Code.MODEL_ERROR, message)
+        state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
         self._windows_received = state.windows_received - len(state.windows)
         for name in state.windows:
             await self._add_window(msgspec.msgpack.decode(checkpoint[name], type=Visual))

@@ -4,7 +4,7 @@ import msgspec
 
 from duplexfleet import events
 from duplexfleet.conversation import Change, Message, Setup, Speech
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import FleetError
 from duplexfleet.events import Respond
 from duplexfleet_workers.models.voice.answer import Answer
 from duplexfleet_workers.models.voice.editor import Editor
@@ -13,7 +13,7 @@ from duplexfleet_workers.models.voice.hearing.scribe import Scribe, Utterance
 from duplexfleet_workers.models.voice.history import Entry, History
 from duplexfleet_workers.models.voice.responder import Responder
 from duplexfleet_workers.models.voice.stages import Stages
-from duplexfleet_workers.runtime.seam import Adapter, Checkpoint
+from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
 from duplexfleet_workers.runtime.session import Session
 
 CHECKPOINT_VERSION = 1
@@ -21,13 +21,10 @@ CHECKPOINT_VERSION = 1
 _SILENT_TURN = "(The caller has said nothing for a while. Ask briefly if they are still there.)"
 
 
-class _Version(msgspec.Struct):
+class _State(msgspec.Struct):
     version: int
-
-
-class _State(_Version):
     setup: Setup
-    due: list[Respond]  # Responses in progress are made again.
+    due: list[Respond]  # Responses in progress are made again, unless that would repeat a call.
     owes_a_response: bool
     quiet_since_ms: int
 
@@ -102,8 +99,8 @@ class VoiceAdapter(Adapter):
 
     def checkpoint(self) -> Checkpoint:
         answers = self._responder.answers
-        unfinished = [entry for answer in answers for entry in answer.entries]
-        due = [answer.request for answer in answers]
+        unfinished = [entry for answer in answers for entry in answer.entries[-1:]]
+        due = [answer.request for answer in answers if not answer.has_made_a_call]
         parts = {
             "state": _State(
                 CHECKPOINT_VERSION, self.setup, due, self._owes_a_response, self._quiet_since_ms
@@ -115,10 +112,7 @@ class VoiceAdapter(Adapter):
 
     async def restore(self, checkpoint: Checkpoint) -> None:
         decode = msgspec.msgpack.decode
-        if (version := decode(checkpoint["state"], type=_Version).version) != CHECKPOINT_VERSION:
-            message = f"this worker cannot read a voice checkpoint of version {version}"
-            raise FleetError(Code.MODEL_ERROR, message)
-        state = decode(checkpoint["state"], type=_State)
+        state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
         hearing = decode(checkpoint["hearing"], type=_Hearing)
         self.setup, _ = self._stages.honour(Change.of(model=""), state.setup)
         self._owes_a_response, self._quiet_since_ms = state.owes_a_response, state.quiet_since_ms
@@ -128,6 +122,7 @@ class VoiceAdapter(Adapter):
         self._listener.restore(hearing.listener)
         for request in state.due:
             self._respond_unasked(request)
+            self._owes_a_response &= request.is_aside  # It now sees the later turn too.
         self._respond_if_owed()
 
     # Hearing.

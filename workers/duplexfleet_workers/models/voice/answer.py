@@ -65,6 +65,10 @@ class Answer(Reporter):
     def audio_ms(self) -> float:
         return sum(entry.playback.sent_ms for entry in self.entries if entry.playback)
 
+    @property
+    def has_made_a_call(self) -> bool:
+        return any(isinstance(entry.item, ToolCall) for entry in self.entries[:-1])
+
     def started(self, index: int) -> Summary:
         self._index = index
         return self._summary

@@ -24,11 +24,11 @@ class Editor:
     async def create(self, item: Item, after: str | None, setup: Setup) -> None:
         item = item.but(id=item.id or new_id("item"))
         if after:
-            self._history.get(after, "previous_item_id")
+            self._history.get(after, field="previous_item_id")
         is_being_spoken = any(u.item_id == item.id for u in self._scribe.utterances)
         if is_being_spoken or self._history.find(item.id):
             message = f"the conversation already has an item with the id {excerpt(item.id)}"
-            raise FleetError(Code.INVALID_EVENT, message, "item.id")
+            raise FleetError(Code.ITEM_CREATE_DUPLICATE_ITEM_ID, message, "item.id")
         if isinstance(item, ToolResult) and not self._history.has_call(item.call_id):
             message = f"the conversation has no function call with the id {excerpt(item.call_id)}"
             raise FleetError(Code.ITEM_NOT_FOUND, message, "item.call_id")
@@ -51,7 +51,7 @@ class Editor:
         self._scribe.report()
 
     async def retrieve(self, item_id: str, setup: Setup) -> None:
-        item = self._history.get(item_id).as_heard
+        item = self._history.get(item_id, Code.ITEM_RETRIEVE_INVALID_ITEM_ID).as_heard
         if (pcm := self._history.recordings.get(item_id)) and isinstance(item, Message):
             data = await self._session.run_blocking(_converted, pcm, setup.input_format)
             item = item.but(speech=(item.speech or Speech()).but(audio=data))

@@ -76,11 +76,11 @@ class History:
     def find(self, item_id: str) -> Entry | None:
         return next((entry for entry in reversed(self.entries) if entry.item.id == item_id), None)
 
-    def get(self, item_id: str, field: str = "item_id") -> Entry:
+    def get(self, item_id: str, code: Code = Code.ITEM_NOT_FOUND, field: str = "item_id") -> Entry:
         if entry := self.find(item_id):
             return entry
         message = f"the conversation has no item with the id {excerpt(item_id)}"
-        raise FleetError(Code.ITEM_NOT_FOUND, message, field)
+        raise FleetError(code, message, field)
 
     def has_call(self, call_id: str) -> bool:
         return any(isinstance(e.item, ToolCall) and e.item.call_id == call_id for e in self.entries)
@@ -107,7 +107,7 @@ class History:
         return dropped
 
     def delete(self, item_id: str) -> None:
-        self.entries.remove(self.get(item_id))
+        self.entries.remove(self.get(item_id, Code.ITEM_DELETE_INVALID_ITEM_ID))
         self.recordings.pop(item_id, None)
 
     def record(self, item_id: str, pcm: bytes) -> None:
@@ -120,7 +120,7 @@ class History:
             entry.item = entry.item.but(speech=Speech(text))
 
     def truncate(self, item_id: str, audio_end_ms: int) -> None:
-        playback = self._playback_of(item_id)
+        playback = _playback_of(self.get(item_id, Code.ITEM_TRUNCATE_INVALID_ITEM_ID))
         length_ms = playback.sent_ms if playback.cut_ms is None else playback.cut_ms
         if audio_end_ms > length_ms + 1:
             message = (
@@ -132,13 +132,14 @@ class History:
     def acknowledge(self, item_id: str | None, played_ms: int) -> None:
         spoken = (entry.item.id for entry in reversed(self.entries) if entry.playback)
         if item_id := item_id or next(spoken, None):
-            self._playback_of(item_id).played_ms = played_ms
+            _playback_of(self.get(item_id)).played_ms = played_ms
 
-    def _playback_of(self, item_id: str) -> Playback:
-        if playback := self.get(item_id).playback:
-            return playback
+
+def _playback_of(entry: Entry) -> Playback:
+    if entry.playback is None:
         message = "the item is not one that the assistant has spoken"
         raise FleetError(Code.INVALID_EVENT, message, "item_id")
+    return entry.playback
 
 
 def _is_instruction(entry: Entry) -> bool:

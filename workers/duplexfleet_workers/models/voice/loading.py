@@ -21,6 +21,7 @@ CPU_RECOGNIZER = "openai/whisper-base"
 GPU_RECOGNIZER = "openai/whisper-large-v3-turbo"
 CPU_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_WRITER = "Qwen/Qwen3-4B-Instruct-2507"
+GPU_CONTEXT_TOKENS = 16_384
 
 # The decoder's attention is plain and causal, and its logits are the head's own.
 WRITERS = "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
@@ -28,6 +29,9 @@ WRITERS = "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "s
 
 def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
     device, dtype = hub.placement(settings)
+    if device.type == "cuda" and not settings.llm_url:
+        given = settings.model_dump(exclude_unset=True)
+        settings = settings.model_copy(update={"context_tokens": GPU_CONTEXT_TOKENS} | given)
     vad = Vad(settings.vad_model)
     name = recognizer_name(settings, device)
     if (architecture := hub.architecture_of(name, "--asr-model")) != "whisper":

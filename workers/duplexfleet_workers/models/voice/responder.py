@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from duplexfleet.conversation import Change, Item, Message, Reference, Setup
@@ -12,9 +11,9 @@ from duplexfleet.formats import PCM_16K
 from duplexfleet.media import audio
 from duplexfleet_workers.models.voice.answer import Answer
 from duplexfleet_workers.models.voice.hearing.scribe import Scribe
-from duplexfleet_workers.models.voice.history import Entry, History
+from duplexfleet_workers.models.voice.history import MAX_CHARS, Entry, History
 from duplexfleet_workers.models.voice.outgoing import contents_of
-from duplexfleet_workers.models.voice.replies.prompt import Prompt
+from duplexfleet_workers.models.voice.replies.prompt import Prompt, text_of
 from duplexfleet_workers.models.voice.stages import Stages
 from duplexfleet_workers.runtime.session import Session, explain
 
@@ -47,14 +46,17 @@ class Responder:
     def start(self, request: Respond, setup: Setup) -> None:
         self._check_room(request, setup)
         setup, notices = self._stages.honour(request.change or Change(), setup)
-        if setup.tool_choice == "required" and not setup.tools:
-            raise FleetError(Code.INVALID_EVENT, "there is no tool to require", "tool_choice")
         entries = list(self._history.entries)
         if request.items is not None:
             entries = [
-                self._history.get(item.id, "input") if isinstance(item, Reference) else Entry(item)
+                self._history.get(item.id, field="response.input")
+                if isinstance(item, Reference)
+                else Entry(item)
                 for item in request.items
             ]
+            if sum(len(text_of(entry.item)) for entry in entries) > MAX_CHARS:
+                message = f"the response's input is over the limit of {MAX_CHARS} characters"
+                raise FleetError(Code.LIMIT_EXCEEDED, message, "response.input")
         answer = Answer(self._session, self._history, request, setup, notices, self._ended)
         self.answers.append(answer)
         self._session.respond(self._generate(answer, entries), answer)
@@ -116,14 +118,13 @@ class Responder:
 
 
 def _ends_in_noise(items: Sequence[Item]) -> bool:
-    """Whether the caller has had the last turns, and has said nothing in them."""
-
-    def is_callers(item: Item) -> bool:
-        return isinstance(item, Message) and item.role == "user"
-
-    def is_noise(item: Item) -> bool:
-        assert isinstance(item, Message)
-        return not item.words and item.speech is not None and item.speech.transcript is not None
-
-    last_turns = list(itertools.takewhile(is_callers, reversed(items)))
-    return bool(last_turns) and all(map(is_noise, last_turns))
+    """Whether, since a reply was last heard, the caller has had turns and said nothing in them."""
+    has_noise = False
+    for item in reversed(items):
+        if not isinstance(item, Message) or (item.words and item.role != "user"):
+            break
+        if item.role == "user":
+            if item.words or item.speech is None or item.speech.transcript is None:
+                return False
+            has_noise = True
+    return has_noise

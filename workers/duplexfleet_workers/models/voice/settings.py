@@ -44,6 +44,6 @@ class VoiceSettings(TorchSettings):
         description="system prompt of sessions that set none",
     )
     context_tokens: int = Field(
-        default=4096, ge=128, description="prompt and answer together; older turns roll off"
+        default=4096, ge=128, description="prompt and answer together; 16384 for a model on a GPU"
     )
     max_new_tokens: int = Field(default=512, ge=1, le=4096, description="longest answer")

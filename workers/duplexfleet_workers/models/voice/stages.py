@@ -9,6 +9,9 @@ from duplexfleet_workers.models.voice.hearing.vad import Vad
 from duplexfleet_workers.models.voice.replies.seam import ReplyModel
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
+_FOR_ANSWERS = "instructions", "max_output_tokens", "tools", "voice"
+_BYTES_PER_TOKEN = 4
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -54,8 +57,21 @@ class Stages:
         if setup.tools and not replier.calls_tools:
             overrule("tools", (), "this model calls no tools")
             setup = setup.but(required_tool="", tool_choice="auto")
+        if setup.tool_choice == "required" and not setup.tools:
+            overrule("tool_choice", "auto", "there is no tool to require")
         if setup.tools and setup.tool_choice == "auto" and not replier.chooses_tools:
             overrule("tool_choice", "none", "this model calls a tool only when one is required")
         if (setup.max_output_tokens or 0) > (limit := self.settings.max_new_tokens):
             overrule("max_output_tokens", limit, f"this worker's answers end at {limit} tokens")
+        if setup.transcribes_only:
+            unused = [field for field in _FOR_ANSWERS if getattr(change.values, field)]
+            notices += [Notice(field, "a transcription session has no answers") for field in unused]
+        elif (change.values.instructions or change.values.tools) and self._looks_too_long(setup):
+            message = f"with the tools, they may not fit {self.settings.context_tokens} tokens"
+            notices.append(Notice("instructions", message))
         return setup, tuple(notices)
+
+    def _looks_too_long(self, setup: Setup) -> bool:
+        size = sum(len(tool.description) + len(tool.parameters_json) for tool in setup.tools)
+        tokens = (size + len(setup.instructions.encode())) // _BYTES_PER_TOKEN
+        return tokens > self.settings.context_tokens - self.settings.max_new_tokens

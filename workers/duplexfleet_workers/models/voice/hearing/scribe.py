@@ -87,8 +87,11 @@ class Scribe:
                 break
             self.utterances.remove(utterance)
             self._on_transcript(utterance.item_id, utterance.text)
+            outcome = _outcome(utterance)
             if setup.reports_transcripts:
-                self._session.announce(_outcome(utterance))
+                self._session.announce(outcome)
+            elif isinstance(outcome, TranscriptFailed):  # Else it would pass for silence.
+                self._session.announce(outcome.error)
         self._progressed.set()
 
     async def room(self) -> None:

@@ -3,17 +3,16 @@
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
-from duplexfleet.conversation import Setup
 from duplexfleet.events import Text
 from duplexfleet.media.audio import Samples
 from duplexfleet_workers.models.voice.replies.clauses import Clauses, speakable
-from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, Voice
+from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, Breath, Voice
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.seam import AudioSpec, Meter, Piece, ReplyModel
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
 
-_Line = tuple[Voice, str, float]  # With its speed.
+_Line = tuple[Voice, Breath, float]  # With its speed.
 
 
 class Cascade(ReplyModel):
@@ -40,6 +39,7 @@ class Cascade(ReplyModel):
         self, session: Session, prompt: Prompt, meter: Meter
     ) -> AsyncGenerator[Piece, None]:
         setup, clauses = prompt.setup, Clauses()
+        voice, speed = self._voices[setup.voice], setup.speed
         async with contextlib.aclosing(self._writer.reply(session, prompt, meter)) as pieces:
             while True:
                 piece = await anext(pieces, None)
@@ -47,8 +47,10 @@ class Cascade(ReplyModel):
                 for clause in clauses.flush() if text is None else clauses.feed(text):
                     # The text goes just ahead of its audio, which tells where each word lies.
                     yield Text(clause)
-                    if words := speakable(clause):
-                        yield await self._speak(session, words, setup)
+                    for breath in await session.run_blocking(
+                        voice.breaths, speakable(clause), speed
+                    ):
+                        yield await self._speak(session, (voice, breath, speed))
                 if piece is None:
                     return
                 if text is None:
@@ -60,12 +62,11 @@ class Cascade(ReplyModel):
     async def forget(self, session: Session) -> None:
         await self._writer.forget(session)
 
-    async def _speak(self, session: Session, words: str, setup: Setup) -> Samples:
-        voice = self._voices[setup.voice]
+    async def _speak(self, session: Session, line: _Line) -> Samples:
         if self._synthesiser is None:
-            return await session.run_blocking(voice.speak, words, setup.speed)
-        return await self._synthesiser.call((voice, words, setup.speed))
+            return (await session.run_blocking(_speak_lines, [line]))[0]
+        return await self._synthesiser.call(line)
 
 
 def _speak_lines(lines: Sequence[_Line]) -> list[Samples]:
-    return [voice.speak(words, speed) for voice, words, speed in lines]
+    return [voice.speak(breath, speed) for voice, breath, speed in lines]

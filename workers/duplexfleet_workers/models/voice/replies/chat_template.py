@@ -11,6 +11,7 @@ from duplexfleet_workers.models.voice.replies import tool_talk
 from duplexfleet_workers.models.voice.replies.prompt import Prompt, chat_messages, text_of
 
 _MESSAGE_FRAME_TOKENS, _TOOL_FRAME_TOKENS = 8, 32
+_REMEMBERED_COUNTS = 65_536
 _NO_WORDS = Message("", "user", "...")
 
 
@@ -24,6 +25,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._context_tokens = context_tokens
+        self._counts: dict[int, int] = {}  # Else each turn would count the whole call again.
         markers = [t for t in tokenizer.get_added_vocab() if len(t) > 1 and not t.isspace()]
         self._marker = re.compile("|".join(map(re.escape, [*markers, *tool_talk.TAGS])))
 
@@ -38,7 +40,12 @@ class ChatTemplate:
 
     def _tokens_of(self, item: Item) -> int:
         frame = _MESSAGE_FRAME_TOKENS if isinstance(item, Message) else _TOOL_FRAME_TOKENS
-        return frame + len(self._vocabulary.markup(self._defused(text_of(item))))
+        text = text_of(item)
+        if (count := self._counts.get(hash(text))) is None:
+            if len(self._counts) >= _REMEMBERED_COUNTS:
+                self._counts.clear()
+            count = self._counts[hash(text)] = len(self._vocabulary.markup(self._defused(text)))
+        return frame + count
 
     def _render(self, prompt: Prompt, items: Sequence[Item]) -> list[int]:
         given = chat_messages(prompt.setup.instructions, items), tool_talk.described(prompt.tools)

@@ -17,8 +17,11 @@ _NOT_AN_END = re.compile(
     r"(?:(?:^|[\s.(])(?:Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|approx|e\.g|i\.e|[A-Z])|(?:^|\n)\s*\d+)\.$"
 )
 _LINK = re.compile(r"\[([^\]]*)\]\([^)]*\)")
+_MANY_DOTS = re.compile(r"(?:\w+\.){6,}")  # A long abbreviation overruns a buffer in espeak.
 # Markdown, pictographs, control characters, and the brackets that Piper takes as phonemes.
-_UNSPOKEN = re.compile(r"(?m)^\s*-\s|[*_`#~|\[\]\x00-\x1f\u2190-\u2bff\ufe0f\U0001f000-\U0001faff]")
+_UNSPOKEN = re.compile(
+    r"(?m)^\s*-\s|[*_`#~|\[\]\x00-\x1f\u2190-\u21ff\u2300-\u2bff\ufe0f\U0001f000-\U0001faff]"
+)
 
 
 class Clauses:
@@ -58,5 +61,7 @@ class Clauses:
 
 def speakable(clause: str) -> str:
     """Empty if there is nothing in it to say."""
-    text = " ".join(_UNSPOKEN.sub(" ", _LINK.sub(r"\1", clause)).split())
+    text = _LINK.sub(r"\1", clause).replace("\u2212", "-").replace(" * ", " \u00d7 ")
+    text = _MANY_DOTS.sub(lambda run: run[0].replace(".", " "), text)
+    text = " ".join(_UNSPOKEN.sub(" ", text).split())
     return text if any(map(str.isalnum, text)) else ""

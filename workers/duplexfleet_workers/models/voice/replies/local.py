@@ -80,7 +80,6 @@ class LocalModel(ReplyModel):
         tokens = await session.run_blocking(self._template.tokens, prompt)
         async with caller.turn:
             meter.input_tokens = len(tokens)
-            meter.cached_tokens = caller.memory.shared_with(tokens)
             draft = _Draft(self, session, prompt, meter, tokens, caller.memory)
             async with contextlib.aclosing(draft.pieces()) as pieces:
                 async for piece in pieces:
@@ -104,6 +103,7 @@ class _Draft:
     meter: Meter
     tokens: list[int]
     memory: Memory
+    has_begun: bool = False
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         setup, tools = self.prompt.setup, {tool.name: tool for tool in self.prompt.tools}
@@ -149,6 +149,11 @@ class _Draft:
 
     def _write(self, text: str) -> None:
         self.tokens += self.model.vocabulary.markup(text)
+        self._count()
+
+    def _count(self) -> None:
+        written = len(self.tokens) - self.meter.input_tokens
+        self.meter.output_tokens = min(written, self.prompt.max_new_tokens)
 
     async def _stretch(self, schema: dict[str, Any] | None) -> AsyncGenerator[str, None]:
         limit = self.meter.input_tokens + self.prompt.max_new_tokens
@@ -163,7 +168,9 @@ class _Draft:
             async with contextlib.aclosing(self.model.batcher.stream(job)) as tokens:
                 async for token in tokens:
                     self.tokens.append(token)
-                    self.meter.output_tokens = len(self.tokens) - self.meter.input_tokens
+                    self._count()
+                    if not self.has_begun:
+                        self.has_begun, self.meter.cached_tokens = True, self.memory.reused_tokens
                     if text := spell(token):
                         yield text
         self.meter.is_cut_short = len(self.tokens) >= limit

@@ -47,6 +47,8 @@ class Prompt:
                 keep = room * self.setup.retention_ratio
                 fitting = (at for at in cuts if before[end] - before[at] <= keep)
                 start = next(fitting, None) or _last_cut(cuts, before[: end + 1], room)
+        if start and start == len(rest) - 1 and isinstance(rest[start], ToolResult):
+            start -= 1  # It means nothing without its call.
         if (over := before[-1] - before[start] - room) > 0:
             what = "last turn" if self.setup.rolls_off else "conversation"
             message = f"the instructions and the {what} are {over} tokens over the context's limit"
@@ -81,6 +83,24 @@ def text_of(item: Item) -> str:
             return item.output
 
 
+def _with_late_calls_moved(items: Sequence[Item]) -> list[Item]:
+    """If the talk went on while a tool ran, the call goes where its result came, as news."""
+    moved: list[Item] = []
+    calls_at: dict[str, int] = {}
+    left: set[int] = set()
+    last_message_at = -1
+    for item in items:
+        if isinstance(item, Message):
+            last_message_at = len(moved)
+        elif isinstance(item, ToolCall):
+            calls_at[item.call_id] = len(moved)
+        elif (at := calls_at.pop(item.call_id, len(moved))) < last_message_at:
+            left.add(at)
+            moved.append(moved[at])
+        moved.append(item)
+    return [item for at, item in enumerate(moved) if at not in left]
+
+
 def chat_messages(instructions: str, items: Sequence[Item]) -> list[ChatMessage]:
     """In the form of OpenAI's chat API, and within the rules that chat templates enforce.
 
@@ -98,7 +118,7 @@ def chat_messages(instructions: str, items: Sequence[Item]) -> list[ChatMessage]
         messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], text)))
         return messages[-1]
 
-    for item in items[len(pinned) :]:
+    for item in _with_late_calls_moved(items[len(pinned) :]):
         if isinstance(item, ToolCall) and item.call_id in results:
             function = {"name": item.name, "arguments": item.arguments or "{}"}
             call = {"id": item.call_id, "type": "function", "function": function}
