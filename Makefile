@@ -35,8 +35,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PIP) --editable ".[all]"
 	@touch $@
 
-# vLLM-Omni's server is the protocol's test oracle. It runs without its own dependencies.
+# vLLM-Omni and moshi are test oracles. They run without their own dependencies.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable ".[all,dev]"
-	$(PIP) --no-deps --upgrade --target $(VENV)/oracles vllm-omni
+	$(PIP) --no-deps --upgrade --target $(VENV)/oracles moshi vllm-omni
 	@touch $@

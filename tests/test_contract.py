@@ -7,17 +7,20 @@ import pytest
 
 from duplexfleet.conversation import Message
 from duplexfleet.events import (
+    Audio,
     Cancel,
     ClearAudio,
     Commit,
     CreateItem,
     PlaybackAck,
+    Prime,
     Respond,
     ResponseStarted,
     Text,
     Visual,
 )
 from duplexfleet_workers.models.echo.model import EchoModel
+from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from duplexfleet_workers.models.voice.model import VoiceModel
@@ -35,6 +38,7 @@ class Case:
     # Two callers, each with input that only sets the scene and then input that is answered.
     callers: tuple = (([], [Text("one two")]), ([], [Text("three")]))
     controls: tuple = (Commit(), Respond(), PlaybackAck(1), Cancel())
+    setup: dict = field(default_factory=dict)
 
 
 def viewers(*pictures):
@@ -54,6 +58,12 @@ CASES = {
     "shouter": Case(Shouter),
     "hooks": Case(VisionModel, {"adapter": "examples.darkness_alarm:hooks"}, SHADES),
     "mage": Case(VisionModel, {"trust_remote_code": True, **SHORT}, UNLIKE),
+    "lockstep": Case(
+        LockstepModel,
+        {"model": "random-tiny", "device": "cpu"},
+        tuple(([Prime(persona=name)], [Prime(), Audio(bytes(76_800))]) for name in ("Ada", "Bob")),
+        setup={"text_seed": 1, "audio_seed": 1, "is_live": False},
+    ),
     "smolvlm": Case(VisionModel, {"model": CPU_DEFAULT, **SHORT}, viewers(word("GO"), word("UP"))),
     "voice": Case(
         VoiceModel,
@@ -74,7 +84,7 @@ async def test_contract(name, tmp_path):
     (context, prompt), (other_context, other_prompt) = case.callers
 
     async def said(*events, checkpoint=None):
-        async with call(model, checkpoint) as session:
+        async with call(model, checkpoint, **case.setup) as session:
             texts = await session.settle(*events)
         assert_well_formed(session.output)
         return texts
@@ -94,11 +104,12 @@ async def test_contract(name, tmp_path):
         assert together[0] != together[1] == alone
 
         # After a cancel the session still answers, and a checkpoint carries it elsewhere.
-        async with call(model) as session:
+        async with call(model, **case.setup) as session:
             await session.feed(*context)
             checkpoint = session.adapter.checkpoint()
             await session.feed(*prompt)
-            assert session.output.of(ResponseStarted)
+            while not session.output.of(ResponseStarted):
+                await asyncio.sleep(0)  # Any longer, and a short response might be over.
             session.session.cancel_responses("client")
             assert await session.settle(Cancel(), *prompt) == alone
             assert_well_formed(session.output)

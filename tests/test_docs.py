@@ -12,7 +12,8 @@ from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
 from duplexfleet_ops.launch.fleet import LaunchSettings
-from duplexfleet_workers import api
+from duplexfleet_workers import api, lockstep
+from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
@@ -20,6 +21,7 @@ from tests.support.footage import clip, plain
 from tests.support.processes import ROOT, run
 
 SETTINGS = (
+    LockstepSettings,
     GatewaySettings,
     LaunchSettings,
     TalkSettings,
@@ -39,7 +41,7 @@ def page(name):
     [
         ("errors", list(Code)),
         ("configuration", [flag_name(field) for kind in SETTINGS for field in kind.model_fields]),
-        ("python", api.__all__),
+        ("python", api.__all__ + lockstep.__all__),
         ("redis", [template.replace("{}", "ID") for template in LAYOUT.values()]),
     ],
 )
@@ -51,6 +53,11 @@ def test_links_lead_somewhere():
     for file in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", file.read_text()):
             assert (file.parent / target).exists(), (file.name, target)
+
+
+def test_the_lockstep_example_runs():
+    example = re.search(r"```python\n(.*?)```", page("lockstep"), re.DOTALL)[1]
+    assert run("-c", example, command=sys.executable).stdout == "24960\n"
 
 
 def test_the_client_example_runs(fleet, tmp_path):

@@ -12,7 +12,7 @@ COMMANDS = {
     "gateway": "run one gateway",
     "worker": "run one worker",
     "watch": "show a video or a picture to a vision model",
-    "talk": "put a spoken question to a voice model",
+    "talk": "put a spoken question to a voice or lockstep model",
     "bench": "measure the fleet",
 }
 

@@ -1,12 +1,18 @@
 """What the commands that send a file to a gateway share."""
 
+import contextlib
+import json
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 from pydantic import Field
 
 from duplexfleet.errors import SetupError
 from duplexfleet.settings import Settings, Token
 from duplexfleet.sockets import DEFAULT_URL
+
+PATIENCE_S = 600
 
 
 class ClientSettings(Settings):
@@ -16,6 +22,18 @@ class ClientSettings(Settings):
     @property
     def token(self) -> str | None:
         return self.auth_token.get_secret_value() if self.auth_token else None
+
+
+def kind_of(model: str, url: str) -> str:
+    """By the gateway's list. A name that is not on it may be a kind itself."""
+    with contextlib.suppress(OSError, ValueError, KeyError):  # Connecting will say what is wrong.
+        parts = urlsplit(url if "://" in url else f"ws://{url}")
+        scheme = "https" if parts.scheme in ("https", "wss") else "http"
+        with build_opener(ProxyHandler({})).open(
+            f"{scheme}://{parts.netloc}/v1/models", None, 10
+        ) as reply:
+            return str({listed["id"]: listed["kind"] for listed in json.load(reply)["data"]}[model])
+    return model
 
 
 def read_file(path: Path) -> bytes:

@@ -13,12 +13,11 @@ from websockets.asyncio.client import ClientConnection
 from duplexfleet.conversation import Usage
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.sockets import open_socket, why_closed
+from duplexfleet_ops.file_client import PATIENCE_S
 
 AUDIO_DELTA = "response.output_audio.delta"
 TEXT_DELTA = "response.output_audio_transcript.delta"
 TRANSCRIPT = "conversation.item.input_audio_transcription.completed"
-
-_PATIENCE_S = 600
 
 
 class Remark(Struct):
@@ -72,12 +71,12 @@ class VoiceCall:
 
     async def receive(self) -> VoiceEvent:
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(PATIENCE_S):
                 event = msgspec.json.decode(await self._socket.recv(), type=VoiceEvent)
         except websockets.ConnectionClosed as closed:
             raise why_closed(closed) from None
         except TimeoutError:
-            message = f"the server has sent nothing for {_PATIENCE_S} s"
+            message = f"the server has sent nothing for {PATIENCE_S} s"
             raise FleetError(Code.CONNECTION_LOST, message) from None
         if event.error is not None and event.error.code != Code.RATE_LIMITED:
             raise FleetError(event.error.code or "error", event.error.message, event.error.param)

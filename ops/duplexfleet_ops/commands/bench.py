@@ -11,22 +11,33 @@ from rich.table import Table
 from duplexfleet.process import configure_logging
 from duplexfleet.settings import Settings
 from duplexfleet_ops import flags
-from duplexfleet_ops.bench import plane, vision, voice
+from duplexfleet_ops.bench import engine, lockstep, plane, vision, voice
 from duplexfleet_ops.bench.harness import Report
+from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _FLAGS: dict[str, dict[str, type[Settings]]] = {
+    "engine": {"engine": engine.EngineBenchSettings},
+    "lockstep": {"load": lockstep.LockstepBenchSettings, "model": LockstepSettings},
     "plane": {"load": plane.PlaneBenchSettings},
     "vision": {"load": vision.VisionBenchSettings, "model": VisionSettings},
     "voice": {"load": voice.VoiceBenchSettings, "model": VoiceSettings},
 }
-_RUNNERS = {"plane": plane.run, "vision": vision.run, "voice": voice.run}
+_RUNNERS = {
+    "engine": engine.run,
+    "lockstep": lockstep.run,
+    "plane": plane.run,
+    "vision": vision.run,
+    "voice": voice.run,
+}
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     """The exit status is 1 for an unsound run, as when frames were lost, never for a slow one."""
-    parser.add_argument("name", choices=_RUNNERS, help="plane (echo sessions), or a kind")
+    parser.add_argument(
+        "name", choices=_RUNNERS, help="plane (echo sessions), engine (lockstep, alone), or a kind"
+    )
     from_environment = os.environ.get("DUPLEXFLEET_JSON", "").lower() in ("1", "true")
     parser.add_argument("--json", action="store_true", default=from_environment, help="print JSON")
     named = next((word for word in argv if word in _FLAGS), "")

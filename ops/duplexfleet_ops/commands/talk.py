@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pybase64
 import uvloop
 from pydantic import Field
@@ -13,21 +14,28 @@ from rich.progress import Progress
 
 from duplexfleet.errors import SetupError
 from duplexfleet.formats import PCM_16K, PCM_24K
+from duplexfleet.lockstep import RATE_HZ
 from duplexfleet.media import audio
+from duplexfleet.media.audio import Samples
 from duplexfleet.media.audio_files import decode_file, encode_wav
 from duplexfleet.tasks import running
 from duplexfleet_ops import flags
-from duplexfleet_ops.file_client import ClientSettings, read_file
+from duplexfleet_ops.file_client import ClientSettings, kind_of, read_file
+from duplexfleet_ops.lockstep_client import played_to
 from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
 
 _CHUNK_BYTES = PCM_16K.rate_hz * PCM_16K.frame_bytes
+_CONSOLE = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 class TalkSettings(ClientSettings):
     model: str = Field(default="voice", description="a model's id or kind, or transcribe")
-    instructions: str | None = Field(default=None, description="the system prompt")
+    instructions: str | None = Field(default=None, description="the system prompt, or the persona")
     voice: str | None = Field(default=None, description="one of the worker's voices")
     language: str | None = Field(default=None, description="of the recording, as a code like de")
+    listen_s: float = Field(
+        default=10.0, ge=0, le=3600, description="lockstep: seconds of silence to answer in"
+    )
     output: Path | None = Field(default=None, description="write the spoken answer here, as WAV")
 
 
@@ -37,10 +45,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     given = flags.parse(parser, argv, {"talk": TalkSettings})
     file = Path(str(given.pop("file")))
     settings = TalkSettings.load(given)
-    question = audio.encode(decode_file(read_file(file), PCM_16K.rate_hz), PCM_16K)
+    is_lockstep = kind_of(settings.model, settings.url) == "lockstep"
+    question = decode_file(read_file(file), RATE_HZ if is_lockstep else PCM_16K.rate_hz)
     if settings.output is not None:
         _check_output(settings.output, file)
-    answer = uvloop.run(_talk(settings, question))
+    answer = uvloop.run((_talk_in_lockstep if is_lockstep else _talk)(settings, question))
     if settings.output is not None:
         try:
             settings.output.write_bytes(encode_wav(answer, PCM_24K.rate_hz))
@@ -59,8 +68,33 @@ def _check_output(output: Path, question: Path) -> None:
         raise SetupError(f"cannot write {output}: name a file in a folder that you may write to")
 
 
-async def _talk(settings: TalkSettings, question: bytes) -> bytes:
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+def _progress() -> Progress:
+    return Progress(console=_CONSOLE, transient=True, disable=not _CONSOLE.is_terminal)
+
+
+async def _talk_in_lockstep(settings: TalkSettings, question: Samples) -> bytes:
+    """The answer runs beside the question from its first moment, and on into the silence."""
+    if settings.language is not None:
+        raise SetupError("--language is for a voice model: leave it out for a lockstep model")
+    samples = np.pad(question, (0, round(settings.listen_s * RATE_HZ)))
+    where = settings.url, settings.model, settings.token
+    sound, text = bytearray(), ""
+    with _progress() as progress:
+        bar = progress.add_task("Talking", total=len(samples))
+        opening = {"voice": settings.voice, "persona": settings.instructions}
+        async with played_to(*where, samples, opening) as answers:
+            async for answer in answers:
+                if isinstance(answer, str):
+                    text += answer
+                else:
+                    sound += audio.encode(answer, PCM_24K)
+                    progress.advance(bar, len(answer))
+    print(f"Assistant: {text.strip()}")
+    return bytes(sound)
+
+
+async def _talk(settings: TalkSettings, question: Samples) -> bytes:
+    pcm = audio.encode(question, PCM_16K)
     async with voice_call(settings.url, settings.model, settings.token) as call:
         hearing = {
             "format": {"type": "audio/pcm", "rate": PCM_16K.rate_hz},
@@ -76,11 +110,11 @@ async def _talk(settings: TalkSettings, question: bytes) -> bytes:
         is_transcription = updated.session.type == "transcription"
         if is_transcription and settings.output is not None:
             raise SetupError("a transcription has no spoken answer: leave out -o")
-        console.print(
+        _CONSOLE.print(
             "Transcribing..." if is_transcription else f"Asking {updated.session.model}..."
         )
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            async with running(_upload(call, question, progress)):
+        with _progress() as progress:
+            async with running(_upload(call, pcm, progress)):
                 heard = (await call.until(TRANSCRIPT)).transcript
         if not heard:
             raise SetupError("there is no speech in the file")

@@ -1,0 +1,306 @@
+"""Lockstep calls in this process, on a tiny random checkpoint in the published format."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from duplexfleet import events as e
+from duplexfleet.errors import FleetError, SetupError
+from duplexfleet.formats import PCM_16K
+from duplexfleet.lockstep import FLOAT_24K, FRAME_SAMPLES
+from duplexfleet_workers.lockstep import LockstepDriver
+from duplexfleet_workers.models.lockstep.model import LockstepModel
+from duplexfleet_workers.models.lockstep.settings import DEFAULT_PERSONA
+from duplexfleet_workers.models.lockstep.words import Speller
+from tests.support.moshi_files import write_checkpoint
+from tests.support.offline import assert_well_formed, call, loaded
+from tests.support.waiting import PATIENCE_S, eventually
+from tests.test_formats import sample
+
+SEEDED = {"text_seed": 1, "audio_seed": 1, "is_live": False}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("personaplex"))
+
+
+@pytest.fixture
+async def model():
+    async with loaded(LockstepModel, model="random-tiny", device="cpu", slots=4) as model:
+        yield model
+
+
+def noise(frames, seed=0):
+    size = round(frames * FRAME_SAMPLES)
+    return np.random.default_rng(seed).uniform(-0.3, 0.3, size).astype(np.float32)
+
+
+def heard(samples):
+    return e.Audio(samples.tobytes(), FLOAT_24K)
+
+
+def frames_of(output):
+    return [d.content.data for d in output.of(e.Delta) if isinstance(d.content, e.Audio)]
+
+
+def sound_of(output):
+    return np.frombuffer(b"".join(frames_of(output)), np.float32)
+
+
+def text_of(output):
+    return "".join(d.content.text for d in output.of(e.Delta) if isinstance(d.content, e.Text))
+
+
+async def said(model, *events, **setup):
+    async with call(model, **SEEDED | setup) as session:
+        await session.settle(*events)
+    assert_well_formed(session.output)
+    return session.output
+
+
+def assert_same(ours, theirs):
+    assert text_of(ours) == text_of(theirs) != ""
+    np.testing.assert_allclose(sound_of(ours), sound_of(theirs), atol=1e-4)
+
+
+@contextlib.contextmanager
+def held(engine, method):
+    """Calls of `method` wait until the block ends. It yields an event that tells when one does."""
+    entered, gate, original = threading.Event(), threading.Event(), getattr(engine, method)
+
+    def waiting(*args):
+        entered.set()
+        gate.wait(PATIENCE_S)
+        return original(*args)
+
+    setattr(engine, method, waiting)
+    try:
+        yield entered
+    finally:
+        gate.set()
+        setattr(engine, method, original)
+
+
+async def test_the_driver_gives_a_frame_for_each_frame_however_the_input_is_cut(model):
+    driver, pcm = LockstepDriver("random-tiny", device="cpu"), noise(6.5)
+    with pytest.raises(RuntimeError, match="open"):
+        driver.feed(pcm)
+    driver.open("NATM1.pt", "A pirate.", seed=1)
+    whole = driver.run(pcm)
+    driver.open("NATM1.pt", "A pirate.", seed=1)
+    outputs = []
+    for chunk, frames in zip(np.split(pcm, [1, 1920, 1920, 9000]), [0, 1, 0, 3, 2], strict=True):
+        with pytest.raises(FleetError, match="NaN"):
+            driver.feed([0.0, np.nan])
+        buffer = chunk.copy()
+        outputs += (new := driver.feed(buffer))
+        buffer[:] = 1  # The caller reuses it.
+        assert len(new) == frames
+    outputs += driver.flush()
+    assert (len(outputs), driver.flush(), len(whole.audio)) == (7, [], 7 * FRAME_SAMPLES)
+    assert np.array_equal(np.concatenate([output.audio for output in outputs]), whole.audio)
+
+    served = await said(model, heard(pcm), voice="NATM1.pt", persona="A pirate.")
+    assert text_of(served) == "".join(output.text for output in outputs) == whole.text
+    np.testing.assert_allclose(sound_of(served), whole.audio, atol=1e-4)
+
+    whole_numbers = (pcm * 32768).astype(np.int16)
+    results = []
+    for given in (whole_numbers, whole_numbers / 32768):
+        driver.open(seed=2)
+        results.append(driver.run(given).text)
+    assert results[0] == results[1] != whole.text
+
+
+def test_published_files_load_with_their_voices_and_tokenizer(folder, tmp_path):
+    driver = LockstepDriver(folder, device="cpu")
+    assert "NATF2.pt" in driver.voices
+    for name in ("../voices/NATF2.pt", str(Path(folder, "voices.tgz")), "NATF2", "absent.pt"):
+        with pytest.raises(FleetError, match=r"the voices are: .*NATF2\.pt") as caught:
+            driver.open(name)
+        assert caught.value.code == "unknown_voice"
+    with pytest.raises(FleetError, match="tokens over"):
+        driver.open(persona="long " * 5000)
+    driver.open(persona="Hi.")
+    assert len(driver.run(noise(3)).audio) == 3 * FRAME_SAMPLES
+
+    damaged = Path(shutil.copytree(folder, tmp_path / "damaged"))
+    (damaged / "voices.tgz").write_bytes(Path(folder, "voices.tgz").read_bytes()[:300])
+    with pytest.raises(SetupError, match=r"voices\.tgz is damaged"):
+        LockstepDriver(str(damaged), device="cpu")
+
+
+def test_moshi_needs_neither_voice_nor_persona_and_takes_none(tmp_path):
+    driver = LockstepDriver(write_checkpoint(tmp_path, "moshi"), device="cpu")
+    for wish in ({"voice_prompt": "NATF2.pt"}, {"persona": "A pirate."}):
+        with pytest.raises(FleetError):
+            driver.open(**wish)
+    driver.open()
+    assert len(driver.run(noise(3)).audio) == 3 * FRAME_SAMPLES
+
+
+def test_padding_is_hidden_and_a_character_is_never_split():
+    class Bytes:
+        def bytes_of(self, token):
+            return bytes([token])
+
+    assert list(map(Speller(Bytes()), [0, 3, *"aé".encode(), 3])) == ["", "", "a", "", "é", ""]
+
+
+async def test_a_caller_gets_what_a_fresh_worker_gives_after_and_beside_others(model):
+    callers = [{"persona": f"Caller {n}.", "voice": f"NATF{n}.pt"} for n in range(3)]
+    fresh = []
+    for caller in callers:
+        async with loaded(LockstepModel, model="random-tiny", device="cpu", slots=1) as unused:
+            fresh.append(await said(unused, heard(noise(12)), **caller))
+    assert len(set(map(text_of, fresh))) == 3
+    await said(model, heard(noise(30, seed=9)), persona="The one before.", text_seed=7)
+    assert_same(await said(model, heard(noise(12)), **callers[0]), fresh[0])
+    together = await asyncio.gather(*(said(model, heard(noise(12)), **c) for c in callers))
+    for ours, theirs, caller in zip(together, fresh, callers, strict=True):
+        assert_same(ours, theirs)
+        assert ours.of(e.Primed)[0].setup.persona == caller["persona"]
+
+
+async def test_callers_share_ticks_and_a_silent_one_holds_up_nobody(model):
+    engine, sizes = model.bundle.engine, []
+    tick = engine.tick
+    engine.tick = lambda frames: sizes.append(len(frames)) or tick(frames)
+    async with call(model, **SEEDED) as silent:
+        await silent.feed(heard(noise(1)))
+        await eventually(lambda: frames_of(silent.output))
+        outputs = await asyncio.gather(*(said(model, heard(noise(40))) for _ in range(3)))
+    assert [len(frames_of(output)) for output in (silent.output, *outputs)] == [1, 40, 40, 40]
+    assert max(sizes) == 3
+
+
+async def test_an_update_primes_the_row_again_and_keeps_what_it_omits(model):
+    before, after = heard(noise(3)), heard(noise(8, seed=1))
+    async with call(model, voice="VARM4.pt", **SEEDED) as session:
+        await session.feed(before)
+        with pytest.raises(FleetError, match="no voice named"):
+            await session.feed(e.Prime("absent.pt", "Lost."))
+        await session.settle(e.Prime(persona="A pirate."), after)
+        await session.settle(e.Prime(persona=""))
+    output = session.output
+    assert [(primed.setup.voice, primed.setup.persona) for primed in output.of(e.Primed)] == [
+        ("VARM4.pt", persona) for persona in (DEFAULT_PERSONA, "A pirate.", DEFAULT_PERSONA)
+    ]
+    fresh = await said(model, after, voice="VARM4.pt", persona="A pirate.")
+    assert (len(frames_of(output)), output.texts()[1]) == (11, text_of(fresh))
+
+
+async def test_a_live_queue_keeps_the_newest_50_frames_and_a_file_loses_none(model):
+    pcm = noise(120)
+    live = await said(model, heard(pcm), is_live=True)
+    assert sum(dropped.count for dropped in live.of(e.Dropped)) == 70
+    assert_same(live, await said(model, heard(pcm[70 * FRAME_SAMPLES :])))
+    file = await said(model, e.Audio(bytes(2 * 1280 * 120), PCM_16K))
+    assert (len(frames_of(file)), file.of(e.Dropped)) == (120, [])
+
+
+async def test_silence_is_fed_while_a_reply_goes_on_and_no_longer():
+    async with loaded(
+        LockstepModel, model="random-tiny", device="cpu", finish_timeout_s=4
+    ) as model:
+        engine, fed = model.bundle.engine, []
+        tick = engine.tick
+
+        def speaks_for_five_frames(frames):
+            fed.extend(frames.values())
+            answers = tick(frames).items()
+            word = 9 if 3 <= len(fed) < 8 else 3
+            return {row: type(a)(a.audio, word, a.tokens) for row, a in answers}
+
+        engine.tick = speaks_for_five_frames
+        async with call(model) as session:
+            await session.feed(heard(noise(2)))  # It has said nothing yet.
+            await eventually(lambda: session.output.of(e.ResponseEnded))
+            assert len(fed) == 2
+            await session.feed(heard(noise(1)))
+            await eventually(lambda: len(session.output.of(e.ResponseEnded)) == 2)
+    assert (len(fed), np.any(fed[3:])) == (7 + 25, False)
+    assert text_of(session.output) == " random9" * 5
+
+
+async def test_a_long_prefill_is_reported_and_a_cancel_drops_what_waits(model):
+    async with call(model, **SEEDED) as session:
+        with held(model.bundle.engine, "prefill"):
+            await session.feed(heard(noise(5.5)), e.Cancel(), heard(noise(2)))
+            await eventually(lambda: session.output.of(e.Priming))
+        await session.settle()
+    assert len(frames_of(session.output)) == 2
+
+
+async def test_a_failed_tick_ends_its_calls_and_the_worker_goes_on(model):
+    engine, expected = model.bundle.engine, await said(model, heard(noise(4)))
+    tick, engine.tick = engine.tick, lambda _: 1 / 0
+    async with call(model, **SEEDED) as session:
+        await session.feed(heard(noise(1)))
+        assert "ZeroDivisionError" in (await session.session.failure()).message
+    engine.tick = tick
+    assert_same(await said(model, heard(noise(4))), expected)
+
+
+async def test_a_planned_move_goes_on_as_if_nothing_had_happened(model):
+    pcm, cut = noise(30), 20 * FRAME_SAMPLES + 700
+    async with call(model, persona="A pirate.", **SEEDED) as first:
+        await first.feed(heard(pcm[:cut]))
+        await eventually(lambda: len(frames_of(first.output)) >= 5)
+        await first.adapter.pause()
+        checkpoint = first.adapter.checkpoint()
+    assert all(type(name) is str and type(part) is bytes for name, part in checkpoint.items())
+    async with call(model) as _in_the_first_row, call(model, checkpoint) as second:
+        await second.settle(heard(pcm[cut:]))
+    assert not second.output.of(e.Primed)
+    first.output += second.output
+    assert_same(first.output, await said(model, heard(pcm), persona="A pirate."))
+
+
+async def test_after_a_crash_the_frame_in_flight_is_heard_again(model):
+    async with call(model, **SEEDED) as first:
+        await first.settle(heard(noise(4)))
+        with held(model.bundle.engine, "tick") as entered:
+            await first.feed(heard(noise(3, seed=1)))
+            await eventually(entered.is_set)
+            checkpoint = first.adapter.checkpoint()
+    assert "codec" not in checkpoint
+    async with call(model, checkpoint) as second:
+        await second.settle()
+    unbroken = await said(model, heard(noise(4)), heard(noise(3, seed=1)))
+    assert len(frames_of(second.output)) == 3
+    assert text_of(unbroken).endswith(text_of(second.output))
+
+
+async def test_a_call_many_times_the_context_has_a_flat_checkpoint_that_still_restores(model):
+    context, sizes = model.bundle.engine.history_frames, []
+    async with call(model, **SEEDED) as session:
+        for _ in range(3):
+            await session.settle(heard(noise(context)))
+            checkpoint = session.adapter.checkpoint()
+            sizes.append(sum(map(len, checkpoint.values())))
+    assert len(frames_of(session.output)) == 3 * context
+    assert max(b - a for a, b in itertools.pairwise(sizes)) < sizes[0] / 4
+    async with call(model, checkpoint) as moved:
+        await moved.settle(heard(noise(2)))
+    assert len(frames_of(moved.output)) == 2
+
+
+async def test_a_version_1_checkpoint_keeps_voice_persona_history_and_input(model):
+    async with call(model, sample("lockstep-v1.msgpack")) as session:
+        await session.settle()
+        setup = session.adapter.setup
+    assert (setup.voice, setup.persona) == ("NATM0.pt", "A pirate.")
+    unbroken = await said(
+        model, heard(noise(4)), heard(noise(0.5)), voice=setup.voice, persona=setup.persona
+    )
+    np.testing.assert_allclose(
+        sound_of(session.output), sound_of(unbroken)[-FRAME_SAMPLES:], atol=1e-4
+    )

@@ -1,0 +1,121 @@
+"""A checkpoint's engine, tokenizer and voices, and what a caller may ask of them."""
+
+import secrets
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from duplexfleet.errors import Code, FleetError, SetupError, excerpt
+from duplexfleet.lockstep import LockstepSetup
+from duplexfleet_workers.models import hub
+from duplexfleet_workers.models.lockstep.engine.calls import Priming, Sampling, Voice, load_voice
+from duplexfleet_workers.models.lockstep.engine.engine import Engine
+from duplexfleet_workers.models.lockstep.engine.loading import (
+    RANDOM_MODELS,
+    load_engine,
+    random_voice,
+)
+from duplexfleet_workers.models.lockstep.settings import DEFAULT_MODEL, LockstepSettings
+from duplexfleet_workers.models.lockstep.words import Nonsense, SentencePieces, Tokenizer
+
+_TOKENIZER, _VOICES = "tokenizer_spm_32k_3.model", "voices.tgz"
+_FILES = ["config.json", "*.safetensors", _TOKENIZER, _VOICES]
+_PUBLISHED_VOICES = [
+    f"{family}{number}.pt"
+    for family, count in {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}.items()
+    for number in range(count)
+]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    id: str
+    engine: Engine
+    tokenizer: Tokenizer
+    voices: dict[str, Voice]
+    settings: LockstepSettings
+
+    @property
+    def description(self) -> str:
+        if self.id in RANDOM_MODELS:
+            return "Random weights, for tests and timing: its speech is noise."
+        return f"{'PersonaPlex' if self.engine.is_personaplex else 'Moshi'}, in 80 ms lockstep."
+
+    def complete(self, setup: LockstepSetup) -> LockstepSetup:
+        """With the defaults filled in and the seeds drawn."""
+        if self.engine.is_personaplex:
+            persona = setup.persona.strip() or self.settings.default_persona
+            setup = setup.but(voice=setup.voice or self.settings.default_voice, persona=persona)
+        seeds = {"text_seed": setup.text_seed, "audio_seed": setup.audio_seed}
+        return setup.but(**{k: secrets.randbits(31) for k, seed in seeds.items() if seed is None})
+
+    def priming(self, setup: LockstepSetup) -> Priming:
+        """A voice is only ever looked up among those loaded, so no caller names a file."""
+        if setup.voice and setup.voice not in self.voices:
+            listed = ", ".join(self.voices) or "none"
+            message = f"there is no voice named {excerpt(setup.voice)}; the voices are: {listed}"
+            raise FleetError(Code.UNKNOWN_VOICE, message, "voice")
+        if not (persona := setup.persona.strip()):
+            return Priming(self.voices.get(setup.voice), ())
+        if not self.engine.is_personaplex:
+            raise FleetError(Code.INVALID_EVENT, f"{self.id} takes no persona", "persona")
+        persona = persona.removeprefix("<system>").removesuffix("<system>").strip()
+        tokens = self.tokenizer.encode(f"<system> {persona} <system>")
+        priming = Priming(self.voices.get(setup.voice), tuple(tokens))
+        if (over := self.engine.prompt_positions(priming) - self.engine.max_prompt_positions) > 0:
+            message = f"the persona is {over} tokens over the model's limit"
+            raise FleetError(Code.LIMIT_EXCEEDED, message, "persona")
+        return priming
+
+
+def sampling_of(setup: LockstepSetup) -> Sampling:
+    return Sampling(
+        setup.text_temperature,
+        setup.text_top_k,
+        setup.audio_temperature,
+        setup.audio_top_k,
+        setup.text_seed or 0,
+        setup.audio_seed or 0,
+    )
+
+
+def load_bundle(settings: LockstepSettings) -> Bundle:
+    device, dtype = hub.placement(settings)
+    name = settings.model or DEFAULT_MODEL
+    source = name if name in RANDOM_MODELS else hub.download(name, files=_FILES)
+    with hub.loading(name, device, dtype):
+        engine = load_engine(source, device, dtype, settings.slots, settings.keep_persona)
+        if name in RANDOM_MODELS:
+            voices = {v: random_voice(engine.width, n) for n, v in enumerate(_PUBLISHED_VOICES)}
+            bundle = Bundle(name, engine, Nonsense(), voices, settings)
+        else:
+            tokenizer = SentencePieces(Path(source, _TOKENIZER))
+            bundle = Bundle(name, engine, tokenizer, _read_voices(Path(source), engine), settings)
+    try:
+        bundle.priming(bundle.complete(LockstepSetup()))
+    except FleetError as error:
+        raise SetupError(f"--default-{error.field} does not suit {name}: {error}") from None
+    return bundle
+
+
+def _read_voices(folder: Path, engine: Engine) -> dict[str, Voice]:
+    """From the published archive, which is never unpacked, and from a `voices` folder beside it."""
+    files: dict[str, bytes] = {}
+    if engine.is_personaplex and (folder / _VOICES).exists():
+        try:
+            with tarfile.open(folder / _VOICES) as archive:
+                for member in archive:
+                    if member.isfile() and (file := archive.extractfile(member)):
+                        files[PurePosixPath(member.name).name] = file.read()
+        except (tarfile.TarError, EOFError) as error:
+            raise ValueError(f"{_VOICES} is damaged: {error}") from error
+    if engine.is_personaplex:
+        files |= {path.name: path.read_bytes() for path in folder.glob("voices/*.pt")}
+    voices = {}
+    for name in sorted(files):
+        if name.endswith(".pt") and not name.startswith("."):  # macOS leaves ._NAME beside each.
+            try:
+                voices[name] = load_voice(files[name], engine.width)
+            except ValueError as error:
+                raise ValueError(f"the voice {name}: {error}") from error
+    return voices

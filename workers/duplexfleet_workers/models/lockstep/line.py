@@ -1,0 +1,86 @@
+"""One call's queues, between its session and the ticker."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from duplexfleet.media.audio import Samples
+from duplexfleet_workers.models.lockstep.engine.calls import Frame
+from duplexfleet_workers.models.lockstep.trail import Trail
+
+QUEUE_FRAMES = 50
+
+
+class Line:
+    def __init__(self, row: int, is_live: bool, trail: Trail, wake: Callable[[], None]) -> None:
+        self.row = row
+        self.is_live = is_live
+        self.trail = trail
+        self.is_primed = False
+        self.is_paused = False
+        self.waiting: deque[Samples] = deque()
+        self.in_flight: Samples | None = None
+        self.answers: deque[Frame] = deque()
+        self.unwanted_answers = 0  # The first few, after a cancel.
+        self._wake = wake
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def can_tick(self) -> bool:
+        """A caller that does not read holds up only itself."""
+        has_room = len(self.answers) < QUEUE_FRAMES
+        return self.is_primed and not self.is_paused and bool(self.waiting) and has_room
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.waiting and self.in_flight is None and not self.answers
+
+    # For the session.
+
+    def offer(self, frame: Samples) -> int:
+        """Return how many frames it has pushed out. Only a live line drops any."""
+        self.waiting.append(frame)
+        self._wake()
+        if is_over := self.is_live and len(self.waiting) > QUEUE_FRAMES:
+            self.waiting.popleft()
+        return int(is_over)
+
+    def cancel(self) -> None:
+        self.waiting.clear()
+        self.unwanted_answers = len(self.answers) + (self.in_flight is not None)
+
+    def delivered(self) -> None:
+        """The first of the `answers` has been dealt with."""
+        self.unwanted_answers = max(self.unwanted_answers - 1, 0)
+        self.answers.popleft()
+        self.notify()
+        self._wake()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Raises what the engine did, if it failed. The worker's step deadline bounds the wait."""
+        while self._error is None and not condition():
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error is not None:
+            raise self._error
+
+    # For the ticker.
+
+    def take(self) -> Samples:
+        self.in_flight = self.waiting.popleft()
+        return self.in_flight
+
+    def answer(self, frame: Frame) -> None:
+        assert self.in_flight is not None
+        self.trail.add(self.in_flight, frame)
+        self.in_flight = None
+        self.answers.append(frame)
+        self.notify()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.notify()
+
+    def notify(self) -> None:
+        self._changed.set()

@@ -1,0 +1,29 @@
+"""The lockstep kind's flags."""
+
+from pydantic import Field
+
+from duplexfleet.limits import MAX_PROMPT_BYTES
+from duplexfleet_workers.runtime.settings import TorchSettings
+
+DEFAULT_MODEL = "nvidia/personaplex-7b-v1"
+DEFAULT_VOICE = "NATF2.pt"
+# The prompt with which NVIDIA trained the model for the role of an assistant.
+DEFAULT_PERSONA = (
+    "You are a wise and friendly teacher. "
+    "Answer questions or provide advice in a clear and engaging way."
+)
+
+
+class LockstepSettings(TorchSettings):
+    # The worker's own flag. The engine needs it too, to set aside a row for each slot.
+    slots: int | None = Field(default=None, ge=1)
+    default_voice: str = Field(default=DEFAULT_VOICE, description="for calls that name none")
+    default_persona: str = Field(
+        default=DEFAULT_PERSONA, max_length=MAX_PROMPT_BYTES, description="for calls that give none"
+    )
+    keep_persona: bool = Field(
+        default=False, description="keep voice and persona in context for the whole call"
+    )
+    finish_timeout_s: float = Field(
+        default=30.0, ge=0, description="seconds of silence fed so that a reply can finish"
+    )

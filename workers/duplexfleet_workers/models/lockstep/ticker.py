@@ -1,0 +1,143 @@
+"""The one loop that drives the engine: ticks for all calls together, and prefill in between."""
+
+import asyncio
+import functools
+import math
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+from duplexfleet.lockstep import FRAME_S
+from duplexfleet.tasks import wait_up_to
+from duplexfleet_workers.models.lockstep.engine.calls import Past, Priming, Sampling
+from duplexfleet_workers.models.lockstep.engine.engine import Engine
+from duplexfleet_workers.models.lockstep.line import Line
+from duplexfleet_workers.models.lockstep.trail import Trail
+from duplexfleet_workers.runtime.batching import Batcher, ModelThread
+
+T = TypeVar("T")
+
+# A tick costs much the same for few calls as for many, so it waits for more of them: until this
+# many times its own length has passed since the last one began, and one frame at most.
+_GATHERING = 3
+_BEHIND_FRAMES = 4  # With a live call this far behind, prefill gives way,
+_MAX_PREFILL_GAP_S = 0.5  # but not for longer than this.
+_SMOOTHING = 0.2
+_LATE_FOR_S = 2.0
+
+
+class Ticker:
+    """Joining and leaving take effect here at once, and reach the engine in order between steps."""
+
+    def __init__(self, engine: Engine, thread: ModelThread) -> None:
+        self._engine = engine
+        self._steps: Batcher[Callable[[], Any], Any] = thread.mapper(_call_each, max_batch=1)
+        self._lines: dict[int, Line] = {}
+        self._changes: list[tuple[Line, Callable[[], None]]] = []
+        self._wake = asyncio.Event()
+        self._last_batch: list[Line] = []
+        self._tick_s = 0.0
+        self._ticked_at = self._prefilled_at = self._late_at = -math.inf
+
+    @property
+    def is_late(self) -> bool:
+        return monotonic() - self._late_at < _LATE_FOR_S
+
+    def join(
+        self, priming: Priming, sampling: Sampling, past: Past | None, is_live: bool, trail: Trail
+    ) -> Line:
+        # The engine runs the rows up to the highest in use.
+        row = min(set(range(self._engine.rows)) - self._lines.keys())
+        self._lines[row] = line = Line(row, is_live, trail, self._wake.set)
+        self._change(line, functools.partial(self._engine.start, row, priming, sampling, past))
+        return line
+
+    def leave(self, line: Line) -> None:
+        if self._lines.get(line.row) is line:
+            del self._lines[line.row]
+            self._change(line, functools.partial(self._engine.stop, line.row))
+
+    async def codec_state(self, line: Line) -> bytes:
+        return await self._on_thread(functools.partial(self._engine.codec_state, line.row))
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            ready = [line for line in self._lines.values() if line.can_tick]
+            priming = [line for line in self._lines.values() if not line.is_primed]
+            wait_s = self._wait_for_more_s(ready)
+            if self._changes:
+                await self._apply(*self._changes.pop(0))
+            elif priming and (wait_s > 0 or self._is_prefills_turn(ready)):
+                await self._prefill(priming)
+            elif wait_s <= 0:
+                await self._tick(ready)
+            elif ready:
+                await wait_up_to(self._wake, wait_s)
+            else:
+                await self._wake.wait()
+
+    def _wait_for_more_s(self, ready: list[Line]) -> float:
+        if not ready:
+            return math.inf
+        is_behind = any(len(line.waiting) > 1 for line in ready)
+        if is_behind or all(line.can_tick for line in self._last_batch):
+            return 0.0
+        return self._ticked_at + min(_GATHERING * self._tick_s, FRAME_S) - monotonic()
+
+    def _is_prefills_turn(self, ready: list[Line]) -> bool:
+        if self._prefilled_at > self._ticked_at:
+            return False
+        is_behind = any(line.is_live and len(line.waiting) >= _BEHIND_FRAMES for line in ready)
+        return not is_behind or monotonic() - self._prefilled_at > _MAX_PREFILL_GAP_S
+
+    async def _tick(self, lines: list[Line]) -> None:
+        self._last_batch, self._ticked_at = lines, monotonic()
+        frames = {line.row: line.take() for line in lines}
+        try:
+            answers = await self._on_thread(functools.partial(self._engine.tick, frames))
+        except Exception as error:
+            self._fail(lines, error)
+            return
+        for line in lines:
+            line.answer(answers[line.row])
+        self._tick_s += _SMOOTHING * (monotonic() - self._ticked_at - self._tick_s)
+        if self._tick_s > FRAME_S:
+            self._late_at = monotonic()
+
+    async def _prefill(self, lines: list[Line]) -> None:
+        self._prefilled_at = monotonic()
+        try:
+            primed_rows = await self._on_thread(self._engine.prefill)
+        except Exception as error:
+            self._fail(lines, error)
+            return
+        for line in lines:
+            if line.row in primed_rows:
+                line.is_primed = True
+                line.notify()
+
+    async def _apply(self, line: Line, change: Callable[[], None]) -> None:
+        try:
+            await self._on_thread(change)
+        except Exception as error:
+            self._fail([line], error)
+
+    def _change(self, line: Line, change: Callable[[], None]) -> None:
+        # Starting and stopping both wipe the row, so only a row's last change counts.
+        self._changes = [old for old in self._changes if old[0].row != line.row]
+        self._changes.append((line, change))
+        self._wake.set()
+
+    def _fail(self, lines: list[Line], error: Exception) -> None:
+        for line in lines:
+            self.leave(line)
+            line.fail(error)
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        result: T = await self._steps.call(work)
+        return result
+
+
+def _call_each(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    return [job() for job in jobs]
