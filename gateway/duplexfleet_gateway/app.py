@@ -7,6 +7,8 @@ from fastapi.responses import JSONResponse
 
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.registry import LiveWorker, live_workers
+from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
+from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect, asks_for_duplex
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
 from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
@@ -51,7 +53,14 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     @app.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
-        await gateway.serve(socket, RealtimeDialect(gateway.settings.audio_event_names))
+        if asks_for_duplex(socket.query_params):
+            await gateway.serve(socket, OmniDialect())
+        else:
+            await gateway.serve(socket, RealtimeDialect(gateway.settings.audio_event_names))
+
+    @app.websocket("/api/chat")
+    async def chat(socket: WebSocket) -> None:
+        await gateway.serve(socket, MoshiDialect())
 
     @app.websocket("/v1/audio/duplex")
     async def audio_duplex(socket: WebSocket) -> None:

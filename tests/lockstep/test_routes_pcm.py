@@ -7,7 +7,7 @@ import pytest
 
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet.lockstep import FRAME_SAMPLES
-from tests.support.duplex import MIRROR, call, sweep
+from tests.support.duplex import call, mirrored, sweep
 from tests.support.duplex_mirror import DEFAULT_PERSONA, SLOW
 from tests.support.wire import types
 
@@ -16,10 +16,7 @@ ROUTE = "/v1/audio/duplex"
 
 @pytest.fixture(scope="module")
 def gateway(module_fleet):
-    worker = module_fleet.worker(*MIRROR, wait=False)
-    gateway = module_fleet.gateway("--max-message-rate", 200)
-    worker.wait_for_line("serving ")
-    return gateway
+    return mirrored(module_fleet, "--max-message-rate", 200)
 
 
 def heard(events):

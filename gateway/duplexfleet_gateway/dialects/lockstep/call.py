@@ -13,7 +13,11 @@ from duplexfleet_gateway.connection import Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
 
 _KIND = "lockstep"
-_TURNED_AWAY = Code.LIMIT_EXCEEDED, Code.MODEL_NOT_FOUND, Code.UNKNOWN_VOICE
+SERVERS_FAULT = frozenset(
+    {Code.AT_CAPACITY, Code.NO_WORKER, Code.SHUTTING_DOWN, Code.REDIS_UNAVAILABLE}
+    | {Code.INTERNAL_ERROR, Code.MODEL_ERROR, Code.WORKER_LOST}
+)
+
 _encode_json = msgspec.json.Encoder().encode
 
 
@@ -38,7 +42,7 @@ class CallDialect(Dialect):
 
     def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
         # To the caller it is all one whether the gateway or the worker refused its settings.
-        is_refusal = self._model is None and error is not None and error.code in _TURNED_AWAY
+        is_refusal = self._model is None and error is not None and error.code not in SERVERS_FAULT
         return super().close_frame(error, admitted and not is_refusal)
 
     @abstractmethod

@@ -1,0 +1,224 @@
+"""The `session` object of `/v1/realtime?duplex=1`: reading it, describing it, and its updates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from duplexfleet import events
+from duplexfleet.conversation import new_id
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.formats import AudioFormat, Encoding
+from duplexfleet.lockstep import FRAME_S, RATE_HZ, LockstepSetup
+from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.lockstep import options
+from duplexfleet_gateway.dialects.realtime.values import Value
+
+Json = dict[str, object]
+
+_PCM: dict[str, Encoding] = {"pcm16": "pcm_s16le", "pcm_f32le": "pcm_f32le"}
+_G711: dict[str, Encoding] = {"g711_ulaw": "mulaw", "g711_alaw": "alaw"}
+_ENCODINGS = _PCM | _G711
+FORMAT_NAMES = {encoding: name for name, encoding in _ENCODINGS.items()}
+_G711_RATE_HZ = 8000
+_RATES_HZ = 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000
+_MAX_WARNINGS = 32
+_MAX_UNANSWERED_UPDATES = 16
+
+_SETTINGS = frozenset(
+    {"voice", "instructions", "temperature", "extra_body", "modalities", "model", "audio"}
+    | {"input_audio_format", "output_audio_format", "sample_rate_hz"}
+    | {"id", "object", "capabilities"}  # Some clients send back all that they were told.
+)
+_SUPPORTS = {
+    "model_native_turn_policy": True,
+    "model_internal_state": True,
+    "input_append": True,
+    "playback_ack": True,
+    "independent_io_streams": True,
+    "realtime_endpoint": True,
+    "session_lease": True,
+    "multi_session": True,
+    "external_turn_signal": False,
+    "client_commit": False,
+    "turn_commit_only": False,
+    "barge_in": False,  # A cancel does not silence the model: it yields when it is talked over.
+    "audio_truncate": False,
+    "replace_latest_chunk": False,
+    "reencode_context": False,
+    "rollback_to_checkpoint": False,
+    "session_resume": False,
+}
+_CAPABILITIES: Json = {
+    "chunk_period_ms": round(FRAME_S * 1000),
+    "implementation_level": "model_native_duplex",
+    "input_modes": ["append_audio_chunk"],
+    "signal_sources": ["model_native"],
+    "target_barge_in_latency_ms": None,
+    **{f"supports_{name}": is_supported for name, is_supported in _SUPPORTS.items()},
+}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """All that a `session.update` asks for, read before any of it takes effect."""
+
+    voice: str | None
+    persona: str | None
+    model: str
+    setup: LockstepSetup  # With its sampling and its output format.
+    input_format: AudioFormat
+    warnings: options.Warnings
+
+
+def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -> Wishes:
+    session = message["session"]
+    extras = _or_empty(session["extra_body"])
+    options.refuse_server_owned(message)
+    options.refuse_server_owned(session)
+    warnings = [
+        options.warning(value, "is not supported, and has no effect")
+        for value in _not_honoured(session, extras)
+    ]
+    if value := session["temperature"]:
+        setup = setup.but(text_temperature=options.temperature_in(value))
+    setup = options.with_sampling(setup, extras, warnings)
+    if value := session["output_audio_format"]:
+        setup = setup.but(output_format=AudioFormat(_PCM[value.one_of(_PCM)], RATE_HZ))
+    sound = _or_empty(session["audio"])
+    if (value := _or_empty(sound["output"])["sample_rate_hz"]) and value.raw != RATE_HZ:
+        warnings.append(options.warning(value, f"is always {RATE_HZ}"))
+    rate = session["sample_rate_hz"] or _or_empty(sound["input"])["sample_rate_hz"]
+    return Wishes(
+        options.voice_in(session["voice"]),
+        options.persona_in(session["instructions"]),
+        session["model"].text(default=""),
+        setup,
+        declared_format(input_format, session["input_audio_format"], rate),
+        warnings[:_MAX_WARNINGS],
+    )
+
+
+def declared_format(usual: AudioFormat, name: Value, rate: Value) -> AudioFormat:
+    encoding = _ENCODINGS[name.one_of(_ENCODINGS)] if name else usual.encoding
+    if rate and rate.raw not in _RATES_HZ:
+        raise invalid(rate.path, f"one of: {', '.join(map(str, _RATES_HZ))}")
+    implied_hz = _G711_RATE_HZ if name and encoding in _G711.values() else usual.rate_hz
+    return AudioFormat(encoding, rate.integer() if rate else implied_hz)
+
+
+def describe(setup: LockstepSetup, input_format: AudioFormat, output_format: AudioFormat) -> Json:
+    # A model that takes no prompts has no defaults for them either.
+    prompts = {
+        "supports_voice_update": bool(setup.voice),
+        "supports_persona_update": bool(setup.persona),
+    }
+    return {
+        "object": "realtime.session",
+        "modalities": ["audio", "text"],
+        "voice": setup.voice,
+        "instructions": setup.persona,
+        "temperature": setup.text_temperature,
+        "turn_detection": None,
+        "input_audio_format": FORMAT_NAMES[input_format.encoding],
+        "output_audio_format": FORMAT_NAMES[output_format.encoding],
+        "sample_rate_hz": input_format.rate_hz,
+        "audio": {
+            "input": {"sample_rate_hz": input_format.rate_hz},
+            "output": {"sample_rate_hz": output_format.rate_hz},
+        },
+        "capabilities": _CAPABILITIES | prompts,
+    }
+
+
+def _or_empty(value: Value) -> Value:
+    return value or Value({}, value.path)
+
+
+def _not_honoured(session: Value, extras: Value) -> Iterator[Value]:
+    yield from (value for name, value in session.fields() if value and name not in _SETTINGS)
+    if isinstance(wanted := session["modalities"].raw, list) and "audio" not in wanted:
+        yield session["modalities"]
+    for name, value in extras.fields():
+        is_the_rule = name == "auto_response" and value.raw is True
+        if value and name not in options.SAMPLING and not is_the_rule:
+            yield value
+
+
+@dataclass(frozen=True)
+class Update:
+    prime: events.Prime  # With only what changes.
+    event_id: str | None
+    warnings: options.Warnings
+
+    @property
+    def restarts(self) -> bool:
+        return (self.prime.voice, self.prime.persona) != (None, None)
+
+
+class Updates:
+    """The updates that await their answer. A worker may answer several with one `Primed`."""
+
+    def __init__(self, opening: LockstepSetup) -> None:
+        self.held: LockstepSetup | None = None  # As the worker last reported it.
+        self._granted = opening  # In the client's words, where an empty prompt is the default.
+        self._waiting: list[Update] = []
+
+    def add(self, wishes: Wishes, event_id: str | None) -> Update:
+        if len(self._waiting) >= _MAX_UNANSWERED_UPDATES:
+            message = f"over the limit of {_MAX_UNANSWERED_UPDATES} updates awaiting an answer"
+            raise FleetError(Code.LIMIT_EXCEEDED, message, "session")
+        known = [self._stages()[-1]]
+        if self.held is not None and not self._waiting:
+            known.append(self.held)
+        prime = events.Prime(
+            None if wishes.voice in [setup.voice for setup in known] else wishes.voice,
+            None if wishes.persona in [setup.persona for setup in known] else wishes.persona,
+            request_id=new_id("update"),  # The client's own id may be missing, or used twice.
+        )
+        self._waiting.append(Update(prime, event_id, wishes.warnings))
+        return self._waiting[-1]
+
+    def take_refused(self, request_id: str | None) -> Update | None:
+        for update in self._waiting:
+            if update.prime.request_id == request_id:
+                self._waiting.remove(update)
+                return update
+        return None
+
+    def take_fulfilled(self) -> list[Update]:
+        """Those up to the last whose wishes the worker's setup meets."""
+        stages = self._stages()
+        count = max((at for at, stage in enumerate(stages) if self._is_met(stage)), default=0)
+        return self._take(count, stages)
+
+    def take_unchanging(self) -> list[Update]:
+        """Those that need nothing of the worker, and have no other before them."""
+        restarts = (at for at, update in enumerate(self._waiting) if update.restarts)
+        count = 0 if self.held is None else next(restarts, len(self._waiting))
+        return self._take(count, self._stages())
+
+    def _take(self, count: int, stages: list[LockstepSetup]) -> list[Update]:
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._granted = stages[count]
+        return taken
+
+    def _stages(self) -> list[LockstepSetup]:
+        """What has been granted, and then what is asked for after each update."""
+        return list(accumulate(self._waiting, _apply, initial=self._granted))
+
+    def _is_met(self, asked: LockstepSetup) -> bool:
+        held = self.held
+        return (
+            held is not None
+            and _fits(asked.voice, held.voice)
+            and _fits(asked.persona, held.persona)
+        )
+
+
+def _apply(setup: LockstepSetup, update: Update) -> LockstepSetup:
+    return options.with_prompts(setup, update.prime.voice, update.prime.persona)
+
+
+def _fits(asked: str, held: str) -> bool:
+    """The worker fills in what is blank."""
+    return asked.strip() in ("", held.strip())

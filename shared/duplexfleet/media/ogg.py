@@ -1,0 +1,106 @@
+"""Ogg pages (RFC 3533), for a stream that arrives in pieces cut anywhere.
+
+FFmpeg's demuxer pulls its input from a file, so it would need a thread for each stream.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+MAX_PACKET_BYTES = 61_440  # What RFC 7845 asks a reader to accept. The rest of one is discarded.
+
+_MAGIC = b"OggS\0"  # With the only version there is.
+_HEADER = struct.Struct("<5sBqIIIB")  # Magic, flags, granule, serial, number, checksum, segments.
+_CHECKSUM = slice(22, 26)
+_CONTINUED, _FIRST = 1, 2
+_FULL_SEGMENT = 255
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+class Packet(Struct, frozen=True):
+    data: bytes
+    is_first: bool  # Of its logical stream.
+
+
+def page(packets: Sequence[bytes], serial: int, number: int, granule: int) -> bytes:
+    """Whole packets, in at most 255 segments."""
+    sizes = (divmod(len(packet), _FULL_SEGMENT) for packet in packets)
+    lacing = b"".join(b"\xff" * full + bytes([rest]) for full, rest in sizes)
+    header = _HEADER.pack(_MAGIC, 0 if number else _FIRST, granule, serial, number, 0, len(lacing))
+    data = bytearray().join([header, lacing, *packets])
+    data[_CHECKSUM] = _checksum(data)
+    return bytes(data)
+
+
+def _checksum(unsummed: bytearray) -> bytes:
+    """Ogg's CRC is zlib's with the bits in the other order, and without its two inversions."""
+    mirrored = zlib.crc32(unsummed.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return mirrored.to_bytes(4, "big").translate(_MIRRORED)
+
+
+class Reader:
+    """Gives the same packets however the input is cut, in time that is linear in its size.
+
+    It skips what is damaged, and holds no more than one page and one packet between calls.
+    """
+
+    def __init__(self) -> None:
+        self.skipped_bytes = 0
+        self._unread = bytearray()
+        self._suspect_bytes = 0  # How much of `_unread` a damaged page has claimed.
+        self._next_page: tuple[int, int] | None = None
+        self._unfinished: bytes | None = None
+
+    def feed(self, data: bytes) -> list[Packet]:
+        self._unread += data
+        return [packet for whole in self._pages() for packet in self._packets(whole)]
+
+    def _pages(self) -> Iterator[bytearray]:
+        while (size := self._find_page()) is not None:
+            candidate = self._unread[:size]
+            claimed, candidate[_CHECKSUM] = candidate[_CHECKSUM], bytes(4)
+            if claimed == _checksum(candidate):
+                self._consume(size)
+                yield candidate
+            elif self._suspect_bytes:  # Else nested false starts would have a byte summed often.
+                self._skip(size)
+            else:  # It may have been cut short, with good pages where its body should be.
+                self._suspect_bytes = size
+                self._skip(len(_MAGIC))
+
+    def _find_page(self) -> int | None:
+        """Skip to where a page seems to start, and return its size if all of it has come."""
+        unread = self._unread
+        start = unread.find(_MAGIC)
+        self._skip(max(0, len(unread) - len(_MAGIC) + 1) if start < 0 else start)
+        if len(unread) < _HEADER.size:
+            return None
+        body_at = _HEADER.size + unread[_HEADER.size - 1]
+        size = body_at + sum(unread[_HEADER.size : body_at])
+        return size if size <= len(unread) else None
+
+    def _skip(self, size: int) -> None:
+        self.skipped_bytes += size
+        self._consume(size)
+
+    def _consume(self, size: int) -> None:
+        del self._unread[:size]
+        self._suspect_bytes = max(0, self._suspect_bytes - size)
+
+    def _packets(self, whole: bytearray) -> Iterator[Packet]:
+        _, flags, _, serial, number, _, segments = _HEADER.unpack_from(whole)
+        # `None` stands for a packet whose beginning was lost.
+        packet = self._unfinished if self._next_page == (serial, number) else None
+        packet = packet if flags & _CONTINUED else b""
+        self._next_page = serial, number + 1
+        start = end = _HEADER.size + segments
+        for size in whole[_HEADER.size : start]:
+            end += size
+            if size < _FULL_SEGMENT:
+                if packet is not None and (data := packet + whole[start:end]):
+                    yield Packet(data[:MAX_PACKET_BYTES], bool(flags & _FIRST))
+                packet, start = b"", end
+        rest = b"" if packet is None else packet + whole[start:]
+        self._unfinished = rest[:MAX_PACKET_BYTES] or None
