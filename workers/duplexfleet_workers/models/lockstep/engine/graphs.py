@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from duplexfleet_workers.models.lockstep.engine.sampling import NO_LIMIT
-
 _ROW_STEP = 8
 _SLOT_STEP = 512
 
@@ -17,7 +15,6 @@ class Extent(NamedTuple):
 
     rows: int
     reach: int  # The slots that attention reads.
-    candidates: tuple[int, int] = (NO_LIMIT, NO_LIMIT)  # Sorting them all costs a GPU little.
 
 
 class Buckets:
@@ -41,7 +38,8 @@ class Graphs:
     def __init__(self, run: Callable[[Extent], None], buckets: Buckets, device: torch.device):
         self._buckets, self._device = buckets, device
         self._graphs: dict[Extent, torch.cuda.CUDAGraph] = {}
-        with torch.cuda.device(device):
+        # A capture begun in inference mode would break later ones in the process that are not.
+        with torch.cuda.device(device), torch.inference_mode(False):
             # They never run at once, so the smaller ones can reuse the memory of the largest.
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())

@@ -14,7 +14,7 @@ from duplexfleet_workers.models.lockstep.engine.calls import STREAMS, Past, Prim
 from duplexfleet_workers.models.lockstep.engine.mimi import FRAME_SAMPLES
 from duplexfleet_workers.models.lockstep.engine.network import Call, Network
 from duplexfleet_workers.models.lockstep.engine.prefixes import Prefix, PrefixCache
-from duplexfleet_workers.models.lockstep.engine.sampling import candidates_for, plan_draws
+from duplexfleet_workers.models.lockstep.engine.sampling import plan_draws
 from duplexfleet_workers.models.lockstep.engine.streams import (
     AGENT,
     PROMPT_RECORD,
@@ -110,16 +110,16 @@ class Prefill:
             self.call.position = prefix.positions
             return prefix.hidden
         voice = self._priming.voice
-        hidden = yield from self._read(self._prompt, after=voice.embeddings if voice else None)
+        hidden = yield from self._read(self._prompt, voice.embeddings if voice else None)
         self._prefixes.add_copy(self._priming, Prefix(start, hidden))
         return hidden
 
-    def _read(self, columns: Tokens, after: Tensor | None = None) -> Generator[None, None, Tensor]:
-        """Read the embeddings `after` and then `columns`, pausing between slices."""
+    def _read(self, columns: Tokens, voice: Tensor | None = None) -> Generator[None, None, Tensor]:
+        """Read a voice's embeddings, if any, and then `columns`, pausing between slices."""
         temporal = self._network.temporal
         device, dtype = temporal.device, temporal.dtype
         size = _GPU_SLICE_POSITIONS if device.type == "cuda" else _CPU_SLICE_POSITIONS
-        given = torch.empty(0, self._network.config.temporal.width) if after is None else after
+        given = torch.empty(0, self._network.config.temporal.width) if voice is None else voice
         tokens = torch.from_numpy(columns)
         while True:
             first, given = given[:size], given[size:]
@@ -138,8 +138,7 @@ class Prefill:
         NVIDIA's server takes this step on hearing the first frame, and stays one frame behind.
         """
         draws = plan_draws([self.call.sampling], [0])
-        on_device = torch.from_numpy(draws).to(hidden.device)
-        choose = self._network.sampler.chooser(on_device, candidates_for(draws))
+        choose = self._network.sampler.chooser(torch.from_numpy(draws).to(hidden.device))
         record = PROMPT_RECORD.copy()
         record[: AGENT + 1] = self._network.depth.sample(hidden, choose, codebooks=1)[0].tolist()
         return record
@@ -165,7 +164,7 @@ def _check_priming(priming: Priming, prompt: Tokens, initial: Tokens, width: int
 
 
 def _check_past(past: Past, initial: Tokens) -> None:
-    tokens: NDArray[np.integer] = past.tokens
+    tokens = past.tokens
     if tokens.shape[1:] != (STREAMS,) or not _are_known(tokens, initial):
         raise ValueError("the past's tokens are not this model's records")
     if not min(1, past.frames) <= len(tokens) <= past.frames:

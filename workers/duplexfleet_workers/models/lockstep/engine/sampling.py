@@ -11,16 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplexfleet_workers.models.lockstep.engine.calls import Sampling
+from duplexfleet_workers.models.lockstep.engine.calls import MAX_TOP_K, Sampling
 from duplexfleet_workers.models.lockstep.engine.depth import Choose
 from duplexfleet_workers.models.lockstep.engine.mimi import CODEBOOKS
-from duplexfleet_workers.models.lockstep.engine.streams import SAMPLED_STREAMS, TEXT
+from duplexfleet_workers.models.lockstep.engine.streams import SAMPLED_STREAMS
 
-DRAW_FIELDS = 4
-TEMPERATURE, TOP_K, STRIDE, OFFSET = range(DRAW_FIELDS)
-NO_LIMIT = 2**15  # More than any vocabulary.
+DRAW_FIELDS = 3
+TEMPERATURE, TOP_K, NOISE_START = range(DRAW_FIELDS)
 
-_NOISE_ENTRIES = 1_048_573  # A prime, so that any stride gives each token an entry of its own.
+_NOISE_STARTS = 2**20  # A draw's noise is a stretch of one fixed table.
+_MAX_VOCABULARY = 2**15
 
 
 def plan_draws(samplings: Sequence[Sampling], frames: Sequence[int]) -> NDArray[np.float64]:
@@ -33,41 +33,52 @@ def plan_draws(samplings: Sequence[Sampling], frames: Sequence[int]) -> NDArray[
     seeds = np.array([(s.text_seed, s.audio_seed) for s in samplings], np.uint64)
     counters = np.array(frames)[:, None] * SAMPLED_STREAMS + np.arange(SAMPLED_STREAMS)
     bits = _scramble(_scramble(seeds).repeat(repeats, axis=1) + counters.astype(np.uint64))
-    draws = np.empty((*bits.shape, DRAW_FIELDS))
-    draws[..., [TEMPERATURE, TOP_K]] = np.repeat(settings, repeats, axis=1)
-    draws[draws[..., TOP_K] == 0, TOP_K] = NO_LIMIT
-    draws[draws[..., TEMPERATURE] == 0, TOP_K] = 1
-    draws[..., STRIDE] = 1 + bits % (_NOISE_ENTRIES - 1)
-    draws[..., OFFSET] = (bits >> 32) % _NOISE_ENTRIES
-    return draws
-
-
-def candidates_for(draws: NDArray[np.float64]) -> tuple[int, int]:
-    """How many of the likeliest text and audio tokens these draws can fall on."""
-    text, audio, *_ = draws[..., TOP_K].max(axis=0)
-    return int(text), int(audio)
+    return np.dstack([np.repeat(settings, repeats, axis=1), bits % _NOISE_STARTS]).astype(float)
 
 
 class Sampler:
+    """Tokens that tie with the last of the top k are all kept."""
+
     def __init__(self, device: torch.device) -> None:
-        bits = _scramble(np.arange(_NOISE_ENTRIES, dtype=np.uint64))
+        bits = _scramble(np.arange(_NOISE_STARTS + _MAX_VOCABULARY, dtype=np.uint64))
         uniform = ((bits >> 12) + 0.5) / 2.0**52
         self._noise = torch.from_numpy(-np.log(-np.log(uniform))).to(device, torch.float32)
-        self._ranks = torch.arange(NO_LIMIT, device=device)
+        self._tokens = torch.arange(_MAX_VOCABULARY, device=device)
 
-    def chooser(self, draws: Tensor, candidates: tuple[int, int]) -> Choose:
-        """`candidates` sets only the cost, provided that it covers every row's `top_k`."""
+    def chooser(self, draws: Tensor) -> Choose:
+        return self.row_by_row(draws) if draws.is_cpu else self.in_one_batch(draws)
+
+    def in_one_batch(self, draws: Tensor) -> Choose:
+        """Its shapes do not depend on the draws, so it can be part of a graph."""
         by_stream = draws.permute(2, 1, 0)[..., None]  # [field, stream, row, 1]
-        temperatures = by_stream[TEMPERATURE].float().unbind()
-        _, top_ks, strides, offsets = (field.unbind() for field in by_stream.long())
+        temperatures, starts = by_stream[TEMPERATURE].float(), by_stream[NOISE_START].long()
+        is_limited, last_ranks = by_stream[TOP_K] > 0, (by_stream[TOP_K].long() - 1).clamp(min=0)
 
         def choose(stream: int, logits: Tensor) -> Tensor:
-            count = min(candidates[stream != TEXT], logits.shape[1])
-            scores, tokens = logits.float().topk(count)
-            entries = torch.addcmul(offsets[stream], tokens, strides[stream]) % _NOISE_ENTRIES
-            scores.addcmul_(self._noise.take(entries), temperatures[stream])
-            scores.masked_fill_(self._ranks[:count] >= top_ks[stream], -torch.inf)
-            return tokens.gather(1, scores.argmax(dim=1, keepdim=True))[:, 0]
+            vocabulary = logits.shape[1]
+            likeliest = logits.topk(min(MAX_TOP_K, vocabulary)).values
+            floor = likeliest.gather(1, last_ranks[stream].clamp(max=vocabulary - 1))
+            noise = self._noise.take(starts[stream] + self._tokens[:vocabulary])
+            scores = torch.addcmul(logits, noise, temperatures[stream])
+            return scores.masked_fill_((logits < floor) & is_limited[stream], -torch.inf).argmax(1)
+
+        return choose
+
+    def row_by_row(self, draws: Tensor) -> Choose:
+        """The same choices. On a CPU, numpy's vectorised partition is far quicker than `topk`."""
+        by_stream, noise = draws.transpose(0, 1).tolist(), self._noise.numpy()
+
+        def token(logits: NDArray[np.float32], temperature: float, top_k: int, start: int) -> int:
+            rank = -min(top_k, len(logits))
+            floor = np.partition(logits, rank)[rank] if top_k else -np.inf
+            (kept,) = (logits >= floor).nonzero()
+            if not len(kept):  # The logits are not numbers.
+                return 0
+            return int(kept[(logits[kept] + temperature * noise[start:][kept]).argmax()])
+
+        def choose(stream: int, logits: Tensor) -> Tensor:
+            rows = zip(logits.float().numpy(), by_stream[stream], strict=True)
+            return torch.tensor([token(row, t, int(k), int(start)) for row, (t, k, start) in rows])
 
         return choose
 

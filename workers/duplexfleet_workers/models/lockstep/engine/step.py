@@ -10,11 +10,7 @@ from duplexfleet_workers.models.lockstep.engine.calls import STREAMS
 from duplexfleet_workers.models.lockstep.engine.graphs import Buckets, Extent, Graphs
 from duplexfleet_workers.models.lockstep.engine.mimi import CODEBOOK_ENTRIES, FRAME_SAMPLES
 from duplexfleet_workers.models.lockstep.engine.network import Call, Network
-from duplexfleet_workers.models.lockstep.engine.sampling import (
-    DRAW_FIELDS,
-    candidates_for,
-    plan_draws,
-)
+from duplexfleet_workers.models.lockstep.engine.sampling import DRAW_FIELDS, plan_draws
 from duplexfleet_workers.models.lockstep.engine.streams import (
     AGENT,
     CALLER,
@@ -71,13 +67,14 @@ class Step:
             inbox[row, _DRAWS] = draw.ravel()
         filled = 1 + max(call.position for call in calls.values())
         reach = min(filled, self._network.config.context)
-        extent = Extent(max(calls) + 1, reach, candidates_for(draws))
+        extent = Extent(max(calls) + 1, reach)
         self._inbox.copy_(self._host_inbox, non_blocking=True)
         (self._graphs.run if self._graphs else self.compute)(extent)
         self._host_outbox.copy_(self._outbox, non_blocking=True)
         self._network.wait()
         return self._host_outbox.numpy()
 
+    @torch.inference_mode()
     def compute(self, extent: Extent) -> None:
         """From the inbox to the outbox, with shapes that depend on `extent` alone."""
         network = self._network
@@ -98,7 +95,7 @@ class Step:
             network.rings, columns, positions, pinned, active, extent.reach
         )
         draws = inbox[:, _DRAWS].unflatten(1, (SAMPLED_STREAMS, DRAW_FIELDS))
-        sampled = network.depth.sample(hidden, network.sampler.chooser(draws, extent.candidates))
+        sampled = network.depth.sample(hidden, network.sampler.chooser(draws))
         record = torch.cat([sampled, heard], dim=1)
         outbox[:, RECORD] = torch.where(is_first[:, None] & self._is_delayed, self._initial, record)
 
