@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+from collections import deque
 from time import monotonic
-from typing import cast
 
 from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code, FleetError
@@ -48,6 +48,7 @@ class Relay:
         self._has_finished = False
         self._greeted = asyncio.Event()
         self._turn_to_send = asyncio.Lock()
+        self._unsent: deque[Frame] = deque()
         self._replies: asyncio.Queue[Error | Reply] = asyncio.Queue(_MAX_UNSENT_REPLIES)
 
     async def run(self, channel: Channel[Input, Output]) -> Error | None:
@@ -101,7 +102,7 @@ class Relay:
         if self._has_finished:  # We read on only to notice a disconnect.
             return pause_s
         self._activity.received(now)
-        if warning is not None:
+        if warning is not None and self._dialect.warns_of_rate:
             await self._replies.put(warning)
         try:
             self._check_size(frame)
@@ -155,10 +156,15 @@ class Relay:
             raise FleetError(Code.MESSAGE_TOO_LARGE, message)
 
     async def _send(self, event: Output | Reply) -> None:
-        async with self._turn_to_send:  # The frames of one event stay together.
+        """If it is cancelled, the next call sends what is left: an event is encoded only once."""
+        if isinstance(event, Reply):
+            self._unsent.append(event.frame)
+        else:
+            self._unsent.extend(self._dialect.encode(event))
+            self._activity.note(event)
+        async with self._turn_to_send:
             self._activity.sending(monotonic())
-            for frame in (
-                (event.frame,) if isinstance(event, Reply) else self._dialect.encode(event)
-            ):
-                await self._connection.send(frame)
-            self._activity.sent(cast(Output, event), monotonic())  # A reply is mere traffic.
+            while self._unsent:
+                await self._connection.send(self._unsent[0])
+                self._unsent.popleft()
+            self._activity.sent(monotonic())

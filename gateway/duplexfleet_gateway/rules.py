@@ -33,9 +33,11 @@ class Activity:
         self._is_sending = True
         self._traffic_at = now
 
-    def sent(self, event: Output, now: float) -> None:
+    def sent(self, now: float) -> None:
         self._is_sending = False
         self._traffic_at = now
+
+    def note(self, event: Output) -> None:
         match event:
             case Opened():
                 self._is_open = True

@@ -45,7 +45,7 @@ class GatewaySettings(PlaneSettings):
         default=None,
         ge=KIB // 16,
         le=256 * MIB,
-        description="largest message from a client; by default 8 MiB, and 20 MiB on /v1/realtime",
+        description="largest message from a client; each route has its own default",
     )
     max_message_rate: int = Field(
         default=MAX_MESSAGES_PER_S, ge=1, description="messages a second from one client"

@@ -57,7 +57,7 @@ async def _answers(socket: ClientConnection) -> AsyncIterator[Samples | str]:
         match message := msgspec.json.decode(frame, type=_Message):
             case _Message(type="text"):
                 yield message.text
-            case _Message(type="error") if message.code != Code.RATE_LIMITED:
+            case _Message(type="error"):
                 raise FleetError(message.code, message.error)
             case _Message(type="done"):
                 return

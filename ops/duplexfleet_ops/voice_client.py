@@ -78,7 +78,7 @@ class VoiceCall:
         except TimeoutError:
             message = f"the server has sent nothing for {PATIENCE_S} s"
             raise FleetError(Code.CONNECTION_LOST, message) from None
-        if event.error is not None and event.error.code != Code.RATE_LIMITED:
+        if event.error is not None:
             raise FleetError(event.error.code or "error", event.error.message, event.error.param)
         return event
 

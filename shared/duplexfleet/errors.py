@@ -49,6 +49,12 @@ class Code(StrEnum):
     WORKER_LOST = "worker_lost"
 
 
+SERVERS_FAULT = frozenset(
+    {Code.AT_CAPACITY, Code.NO_WORKER, Code.REDIS_UNAVAILABLE, Code.SHUTTING_DOWN}
+    | {Code.INTERNAL_ERROR, Code.MODEL_ERROR, Code.RESPONSE_FAILED, Code.WORKER_LOST}
+)
+
+
 class FleetError(Exception):
     """A failure whose message is written for the caller, and is sent as it stands."""
 

@@ -21,6 +21,10 @@ TINY = "--model", "random-tiny", "--device", "cpu"
 class Slow(LockstepModel):
     """Its steps take 100 ms."""
 
+    @classmethod
+    def check(cls, settings):
+        pass
+
     def __init__(self, settings, thread):
         super().__init__(settings, thread)
         tick = self.bundle.engine.tick
@@ -53,7 +57,7 @@ async def test_slow_steps_bound_the_lag_report_the_drops_and_stop_admission(flee
         await wire.send("session.close")
         events = await wire.rest()
     answered = types(events).count("response.output_audio.delta")
-    dropped = sum(event["dropped_frames"] for event in events if "dropped_frames" in event)
+    dropped = sum(e["frames"] for e in events if e["type"] == "input_audio_buffer.dropped")
     assert (dropped > 0, answered + dropped) == (True, sent)
     await eventually(lambda: slots() == 4)
 

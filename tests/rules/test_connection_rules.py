@@ -7,7 +7,8 @@ from duplexfleet_gateway.rules import Activity, MessageRate
 
 def send(activity, event, now):
     activity.sending(now)
-    activity.sent(event, now)
+    activity.note(event)
+    activity.sent(now)
 
 
 def opened():

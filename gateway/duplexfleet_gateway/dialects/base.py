@@ -41,6 +41,7 @@ class Dialect(ABC):
 
     subprotocol: str | None = None  # Selected if the client offers it.
     max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
+    warns_of_rate = False  # Nothing is lost by slower reading, and most clients stop at any error.
     greets_at: type[Output] = Opened  # Replies and complaints about input wait for it.
 
     @abstractmethod

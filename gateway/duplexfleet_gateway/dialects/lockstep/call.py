@@ -7,16 +7,12 @@ import msgspec
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
-from duplexfleet.errors import Code
+from duplexfleet.errors import SERVERS_FAULT
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_gateway.connection import Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
 
 _KIND = "lockstep"
-SERVERS_FAULT = frozenset(
-    {Code.AT_CAPACITY, Code.NO_WORKER, Code.SHUTTING_DOWN, Code.REDIS_UNAVAILABLE}
-    | {Code.INTERNAL_ERROR, Code.MODEL_ERROR, Code.WORKER_LOST}
-)
 
 _encode_json = msgspec.json.Encoder().encode
 
@@ -36,8 +32,6 @@ class CallDialect(Dialect):
     def encode(self, event: events.Output) -> Iterable[Frame]:
         if isinstance(event, events.Opened):
             self._model = event.model
-        if isinstance(event, events.Error) and event.code == Code.RATE_LIMITED:
-            return ()  # Nothing is lost by it, and clients stop at any error.
         return self._frames(event)
 
     def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:

@@ -11,14 +11,14 @@ import pybase64
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
-from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.errors import SERVERS_FAULT, Code, FleetError, excerpt
 from duplexfleet.formats import PCM_24K
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Reply
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
-from duplexfleet_gateway.dialects.lockstep.call import SERVERS_FAULT, CallDialect, as_json
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect, as_json
 from duplexfleet_gateway.dialects.lockstep.omni_session import Json, Update, Updates, Wishes
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.realtime.values import Value, message_in

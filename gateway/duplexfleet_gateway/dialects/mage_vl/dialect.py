@@ -15,6 +15,8 @@ _encode_json = msgspec.json.Encoder().encode
 
 
 class MageVLDialect(Dialect):
+    warns_of_rate = True
+
     def __init__(self) -> None:
         self._latest_index = 0
         self._skipped_windows = 0

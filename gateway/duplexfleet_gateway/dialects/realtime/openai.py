@@ -7,23 +7,13 @@ import pybase64
 
 from duplexfleet import events
 from duplexfleet.conversation import Item, Message, Notice, Setup, Summary, ToolCall, new_id
-from duplexfleet.errors import Code
+from duplexfleet.errors import SERVERS_FAULT, Code
 from duplexfleet_gateway.dialects.realtime import openai_input
 from duplexfleet_gateway.dialects.realtime import openai_objects as objects
 from duplexfleet_gateway.dialects.realtime.openai_objects import Json
 from duplexfleet_gateway.dialects.realtime.values import Value
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
-_SERVERS_FAULT = {
-    Code.AT_CAPACITY,
-    Code.INTERNAL_ERROR,
-    Code.MODEL_ERROR,
-    Code.NO_WORKER,
-    Code.REDIS_UNAVAILABLE,
-    Code.RESPONSE_FAILED,
-    Code.SHUTTING_DOWN,
-    Code.WORKER_LOST,
-}
 
 
 @dataclass
@@ -202,7 +192,7 @@ def _plain_messages(event: events.Output) -> Iterator[tuple[str, Json]]:
             message = "Cancellation failed: no such response is in progress"
             code = Code.RESPONSE_CANCEL_NOT_ACTIVE
             yield "error", {"error": _error(events.Error(code, message, request_id=request_id))}
-        case events.Error() if event.code != Code.RATE_LIMITED:  # Nothing is lost by that.
+        case events.Error():
             yield "error", {"error": _error(event)}
 
 
@@ -218,7 +208,7 @@ def _part(message: Message) -> Json:
 
 def _cause(code: str) -> Json:
     return {
-        "type": "server_error" if code in _SERVERS_FAULT else "invalid_request_error",
+        "type": "server_error" if code in SERVERS_FAULT else "invalid_request_error",
         "code": code,
     }
 

@@ -83,7 +83,7 @@ class VLLMProtocol:
                 yield _error(Code.MODEL_NOT_FOUND, notices[0].message)
             case events.TranscriptFailed(error=error):
                 yield from self._fail(error, ends_round=True)
-            case events.Error() if event.code != Code.RATE_LIMITED:  # Clients stop at any error.
+            case events.Error():
                 yield from self._fail(event, ends_round=event.request_id == _ROUND)
 
     def _inputs(self, message: Value) -> Iterator[events.Input]:

@@ -1,0 +1,33 @@
+import asyncio
+import json
+import types
+
+from duplexfleet import events
+from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
+from duplexfleet_gateway.relay import Relay
+from duplexfleet_gateway.settings import GatewaySettings
+
+
+async def test_a_terminal_event_that_was_stuck_when_the_session_ended_is_sent_once():
+    stop, sent = asyncio.Event(), []
+    outputs = [events.ResponseStarted(1), events.ResponseEnded(1, "completed")]
+
+    async def send(frame):
+        if "response.done" in frame and not stop.is_set():
+            stop.set()
+            await asyncio.Event().wait()  # The socket's buffer is full.
+        sent.append(json.loads(frame)["type"])
+
+    async def next_output():
+        return outputs.pop(0)
+
+    async def close(code, _):
+        sent.append(code)
+
+    connection = types.SimpleNamespace(receive=asyncio.Event().wait, send=send, close=close)
+    channel = types.SimpleNamespace(
+        receive=next_output, outbox=types.SimpleNamespace(has_room=True)
+    )
+    relay = Relay(connection, RealtimeDialect("audio"), GatewaySettings(), stop)
+    await relay.close(await relay.run(channel), admitted=True)
+    assert sent == ["response.created", "response.done", "error", 1012]
