@@ -37,6 +37,6 @@ def test_voice_and_its_baseline_do_the_same_work():
     result = run("bench", "voice", *small.split(), "--asr-model", "openai/whisper-tiny", "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert report["reply"]["tokens"] == 6
+    assert (report["reply"]["tokens"], report["identical_replies"]) == (6, "2 of 2")
     for shares in (report["fleet_shares"], report["baseline_shares"]):
         assert sum(shares.values()) == pytest.approx(1, abs=0.03)

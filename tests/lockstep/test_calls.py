@@ -249,6 +249,15 @@ async def test_a_failed_tick_ends_its_calls_and_the_worker_goes_on(model):
     assert_same(await said(model, heard(noise(4))), expected)
 
 
+async def test_a_failed_prefill_ends_only_its_own_call(model):
+    temporal = model.bundle.engine._network.temporal
+    read = temporal.read
+    temporal.read = lambda rings, row, *rest: read(rings, row, *rest) if row else 1 / 0
+    async with call(model, **SEEDED) as unlucky, call(model, persona="Hi.", **SEEDED) as other:
+        assert "ZeroDivisionError" in (await unlucky.session.failure()).message
+        assert len(await other.settle(heard(noise(2)))) == 1
+
+
 async def test_a_planned_move_goes_on_as_if_nothing_had_happened(model):
     pcm, cut = noise(30), 20 * FRAME_SAMPLES + 700
     async with call(model, persona="A pirate.", **SEEDED) as first:
@@ -293,8 +302,9 @@ async def test_a_call_many_times_the_context_has_a_flat_checkpoint_that_still_re
     assert len(frames_of(moved.output)) == 2
 
 
-async def test_a_version_1_checkpoint_keeps_voice_persona_history_and_input(model):
-    async with call(model, sample("lockstep-v1.msgpack")) as session:
+@pytest.mark.parametrize("changed", [{}, {"codec": b"in a layout that is not known here"}])
+async def test_a_version_1_checkpoint_keeps_voice_persona_history_and_input(model, changed):
+    async with call(model, sample("lockstep-v1.msgpack") | changed) as session:
         await session.settle()
         setup = session.adapter.setup
     assert (setup.voice, setup.persona) == ("NATM0.pt", "A pirate.")

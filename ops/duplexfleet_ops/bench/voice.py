@@ -55,19 +55,18 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     questions = [baseline.question(QUESTION.format(TOPICS[n % len(TOPICS)])) for n in range(count)]
     ours, theirs = [], []
     async with fleet_of(kind, settings.callers) as fleet:
-        await _turn(fleet.url, questions[0], is_live=False)
-        await baseline.turn(questions[0])
+        await baseline.turn(questions[0], await _turn(fleet.url, questions[0], is_live=False))
         log.info("timing one caller")  # The two take turns, so that a drift in speed hits both.
         for question in questions[: settings.turns]:
             ours.append(await _turn(fleet.url, question, is_live=True))
-            theirs.append(await baseline.turn(question, ours[-1].stage_s[0]))
+            theirs.append(await baseline.turn(question, ours[-1]))
         log.info("timing %d callers", settings.callers)
         crowd = questions[: settings.callers]
         began_at = time.monotonic()
         our_crowd = await asyncio.gather(*(_turn(fleet.url, q, is_live=False) for q in crowd))
         fleet_rate = sum(turn.tokens for turn in our_crowd) / (time.monotonic() - began_at)
     began_at = time.monotonic()
-    their_crowd = await asyncio.gather(*map(baseline.turn, crowd))
+    their_crowd = await asyncio.gather(*map(baseline.turn, crowd, our_crowd))
     baseline_rate = sum(turn.tokens for turn in their_crowd) / (time.monotonic() - began_at)
 
     ratios = [a.wait_s / b.wait_s for a, b in zip(ours, theirs, strict=True)]
@@ -103,16 +102,17 @@ async def _turn(url: str, question: Samples, is_live: bool) -> Turn:
     pcm = audio.encode(np.concatenate([question, silence]), PCM_24K)
     async with voice_call(url, "voice") as call:
         await call.configure(audio={"input": {"transcription": {}}})
-        began_at, first_at, text = time.monotonic(), dict[str, float](), ""
+        began_at, first_at, heard, text = time.monotonic(), dict[str, float](), "", ""
         async with running(_play(call, pcm, began_at) if is_live else call.append(pcm)):
             while (event := await call.receive()).type != "response.done":
                 first_at.setdefault(event.type, time.monotonic())
                 text += event.delta if event.type == TEXT_DELTA else ""
+                heard += event.transcript if event.type == TRANSCRIPT else ""
     if event.response.usage is None or AUDIO_DELTA not in first_at:
         raise SetupError(f"a response was {event.response.status} without any audio")
     marks = "input_audio_buffer.speech_stopped", TRANSCRIPT, TEXT_DELTA, AUDIO_DELTA
     times = [began_at + len(question) / PCM_24K.rate_hz, *(first_at[mark] for mark in marks)]
-    return Turn(text, event.response.usage.output_tokens, np.diff(times).tolist())
+    return Turn(heard, text, event.response.usage.output_tokens, np.diff(times).tolist())
 
 
 async def _play(call: VoiceCall, pcm: bytes, began_at: float) -> None:

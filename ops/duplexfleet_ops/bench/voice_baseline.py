@@ -53,20 +53,21 @@ class Baseline:
         samples = self._speak(text)
         return samples[: np.flatnonzero(np.abs(samples) > _AUDIBLE)[-1] + 1]
 
-    async def turn(self, question: Samples, silence_s: float = 0.0) -> Turn:
+    async def turn(self, question: Samples, ours: Turn) -> Turn:
+        """It answers the fleet's transcript, since even a capital letter changes a reply."""
         async with self._lock:
-            return await asyncio.to_thread(self._answer, question, silence_s)
+            return await asyncio.to_thread(self._answer, question, ours)
 
     @torch.inference_mode()
-    def _answer(self, question: Samples, silence_s: float) -> Turn:
+    def _answer(self, question: Samples, ours: Turn) -> Turn:
         times = [time.monotonic()]
         heard = self._recognise(question)
         times.append(time.monotonic())
-        text, tokens = self._write(heard)
+        text, tokens = self._write(ours.heard)
         times.append(time.monotonic())
         self._speak(text)
         times.append(time.monotonic())
-        return Turn(text, tokens, [silence_s, *np.diff(times).tolist()])
+        return Turn(heard, text, tokens, [ours.stage_s[0], *np.diff(times).tolist()])
 
     def _speak(self, text: str) -> Samples:
         return np.concatenate([self._voice.speak(b, 1.0) for b in self._voice.breaths(text, 1.0)])

@@ -11,6 +11,7 @@ TOPICS = "the moon", "elephants", "the ocean", "music", "dogs", "mountains", "ap
 
 @dataclass(frozen=True)
 class Turn:
+    heard: str
     text: str
     tokens: int
     stage_s: list[float]  # From the end of speech to the first audio, by `STAGES`.

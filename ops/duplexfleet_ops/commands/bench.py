@@ -55,6 +55,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _table(report: Report) -> Table:
     table = Table(show_header=False, box=None)
     for name, value in report.items():
-        parts = [f"{k} {v}" for k, v in value.items()] if isinstance(value, dict) else [str(value)]
-        table.add_row(name.replace("_", " "), ", ".join(parts))
+        for row in value if isinstance(value, list) else [value]:
+            table.add_row(name.replace("_", " "), _in_words(row))
     return table
+
+
+def _in_words(value: object) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    parts = {k: f"({_in_words(v)})" if isinstance(v, dict) else v for k, v in value.items()}
+    return ", ".join(f"{name} {part}" for name, part in parts.items())

@@ -11,15 +11,19 @@ from duplexfleet_workers.models import hub
 from duplexfleet_workers.models.lockstep.engine.calls import Priming, Sampling, Voice, load_voice
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.engine.loading import (
+    CONFIG_FILE,
+    MIMI_FILE,
+    MOSHI_FILE,
     RANDOM_MODELS,
+    VOICES_FILE,
     load_engine,
     random_voice,
 )
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_MODEL, LockstepSettings
 from duplexfleet_workers.models.lockstep.words import Nonsense, SentencePieces, Tokenizer
 
-_TOKENIZER, _VOICES = "tokenizer_spm_32k_3.model", "voices.tgz"
-_FILES = ["config.json", "*.safetensors", _TOKENIZER, _VOICES]
+_TOKENIZER = "tokenizer_spm_32k_3.model"
+_FILES = CONFIG_FILE, MIMI_FILE, MOSHI_FILE, VOICES_FILE, _TOKENIZER
 _PUBLISHED_VOICES = [
     f"{family}{number}.pt"
     for family, count in {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}.items()
@@ -101,14 +105,14 @@ def load_bundle(settings: LockstepSettings) -> Bundle:
 def _read_voices(folder: Path, engine: Engine) -> dict[str, Voice]:
     """From the published archive, which is never unpacked, and from a `voices` folder beside it."""
     files: dict[str, bytes] = {}
-    if engine.is_personaplex and (folder / _VOICES).exists():
+    if engine.is_personaplex and (folder / VOICES_FILE).exists():
         try:
-            with tarfile.open(folder / _VOICES) as archive:
+            with tarfile.open(folder / VOICES_FILE) as archive:
                 for member in archive:
                     if member.isfile() and (file := archive.extractfile(member)):
                         files[PurePosixPath(member.name).name] = file.read()
         except (tarfile.TarError, EOFError) as error:
-            raise ValueError(f"{_VOICES} is damaged: {error}") from error
+            raise ValueError(f"{VOICES_FILE} is damaged: {error}") from error
     if engine.is_personaplex:
         files |= {path.name: path.read_bytes() for path in folder.glob("voices/*.pt")}
     voices = {}

@@ -1,6 +1,7 @@
 """The one loop that drives the engine: ticks for all calls together, and prefill in between."""
 
 import asyncio
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from duplexfleet.lockstep import FRAME_S
-from duplexfleet.tasks import wait_up_to
 from duplexfleet_workers.models.lockstep.engine.calls import Past, Priming, Sampling
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.line import Line
@@ -17,9 +17,6 @@ from duplexfleet_workers.runtime.batching import Batcher, ModelThread
 
 T = TypeVar("T")
 
-# A tick costs much the same for few calls as for many, so it waits for more of them: until this
-# many times its own length has passed since the last one began, and one frame at most.
-_GATHERING = 3
 _BEHIND_FRAMES = 4  # With a live call this far behind, prefill gives way,
 _MAX_PREFILL_GAP_S = 0.5  # but not for longer than this.
 _SMOOTHING = 0.2
@@ -35,7 +32,6 @@ class Ticker:
         self._lines: dict[int, Line] = {}
         self._changes: list[tuple[Line, Callable[[], None]]] = []
         self._wake = asyncio.Event()
-        self._last_batch: list[Line] = []
         self._tick_s = 0.0
         self._ticked_at = self._prefilled_at = self._late_at = -math.inf
 
@@ -49,7 +45,7 @@ class Ticker:
         # The engine runs the rows up to the highest in use.
         row = min(set(range(self._engine.rows)) - self._lines.keys())
         self._lines[row] = line = Line(row, is_live, trail, self._wake.set)
-        self._change(line, functools.partial(self._engine.start, row, priming, sampling, past))
+        self._change(line, functools.partial(self._start, row, priming, sampling, past))
         return line
 
     def leave(self, line: Line) -> None:
@@ -61,29 +57,26 @@ class Ticker:
         return await self._on_thread(functools.partial(self._engine.codec_state, line.row))
 
     async def run(self) -> None:
+        """A tick waits for nobody: it takes the frames that came during the one before."""
         while True:
             self._wake.clear()
             ready = [line for line in self._lines.values() if line.can_tick]
-            priming = [line for line in self._lines.values() if not line.is_primed]
-            wait_s = self._wait_for_more_s(ready)
             if self._changes:
                 await self._apply(*self._changes.pop(0))
-            elif priming and (wait_s > 0 or self._is_prefills_turn(ready)):
-                await self._prefill(priming)
-            elif wait_s <= 0:
-                await self._tick(ready)
+            elif self._engine.has_prefill and (not ready or self._is_prefills_turn(ready)):
+                await self._prefill()
             elif ready:
-                await wait_up_to(self._wake, wait_s)
+                await self._tick(ready)
             else:
                 await self._wake.wait()
 
-    def _wait_for_more_s(self, ready: list[Line]) -> float:
-        if not ready:
-            return math.inf
-        is_behind = any(len(line.waiting) > 1 for line in ready)
-        if is_behind or all(line.can_tick for line in self._last_batch):
-            return 0.0
-        return self._ticked_at + min(_GATHERING * self._tick_s, FRAME_S) - monotonic()
+    def _start(self, row: int, priming: Priming, sampling: Sampling, past: Past | None) -> None:
+        if past is not None and past.codec is not None:
+            try:
+                return self._engine.start(row, priming, sampling, past)
+            except ValueError:  # Another release may lay the codec's state out differently.
+                past = dataclasses.replace(past, codec=None)
+        return self._engine.start(row, priming, sampling, past)
 
     def _is_prefills_turn(self, ready: list[Line]) -> bool:
         if self._prefilled_at > self._ticked_at:
@@ -92,7 +85,7 @@ class Ticker:
         return not is_behind or monotonic() - self._prefilled_at > _MAX_PREFILL_GAP_S
 
     async def _tick(self, lines: list[Line]) -> None:
-        self._last_batch, self._ticked_at = lines, monotonic()
+        self._ticked_at = monotonic()
         frames = {line.row: line.take() for line in lines}
         try:
             answers = await self._on_thread(functools.partial(self._engine.tick, frames))
@@ -105,17 +98,14 @@ class Ticker:
         if self._tick_s > FRAME_S:
             self._late_at = monotonic()
 
-    async def _prefill(self, lines: list[Line]) -> None:
+    async def _prefill(self) -> None:
         self._prefilled_at = monotonic()
+        line = self._lines[self._engine.next_prefill_row]
         try:
-            primed_rows = await self._on_thread(self._engine.prefill)
+            line.is_primed = bool(await self._on_thread(self._engine.prefill))
         except Exception as error:
-            self._fail(lines, error)
-            return
-        for line in lines:
-            if line.row in primed_rows:
-                line.is_primed = True
-                line.notify()
+            self._fail([line], error)
+        line.notify()
 
     async def _apply(self, line: Line, change: Callable[[], None]) -> None:
         try:

@@ -10,10 +10,10 @@ from duplexfleet.lockstep import FRAME_SAMPLES
 from duplexfleet.media import audio
 from duplexfleet.media.audio import NO_SAMPLES, Samples
 from duplexfleet_workers.models.lockstep.engine.calls import Frame, Past
+from duplexfleet_workers.models.lockstep.engine.prefill import CODEC_REPLAY_FRAMES
 
 # Only the newest page changes, so a store writes little however long the call is.
 _PAGE_FRAMES = 125
-_RECENT_AUDIO_FRAMES = 6  # More than the encoder's convolutions reach back.
 
 
 class Trail:
@@ -21,7 +21,7 @@ class Trail:
         self.frames = 0
         self._history_frames = history_frames
         self._pages: dict[int, bytes] = {}  # Of token records, by page number.
-        self._recent_audio: deque[Samples] = deque(maxlen=_RECENT_AUDIO_FRAMES)
+        self._recent_audio: deque[Samples] = deque(maxlen=CODEC_REPLAY_FRAMES)
 
     def add(self, heard: Samples, answer: Frame) -> None:
         page = self.frames // _PAGE_FRAMES

@@ -43,6 +43,11 @@ class Engine:
     def has_prefill(self) -> bool:
         return bool(self._jobs)
 
+    @property
+    def next_prefill_row(self) -> int:
+        """That of the shortest job."""
+        return min(self._jobs, key=lambda row: self._jobs[row].positions_left)
+
     def prompt_positions(self, priming: Priming) -> int:
         return prompt_positions(priming)
 
@@ -88,7 +93,7 @@ class Engine:
         """
         if not self._jobs:
             return []
-        row = min(self._jobs, key=lambda row: self._jobs[row].positions_left)
+        row = self.next_prefill_row
         try:
             if not self._jobs[row].advance():
                 return []
