@@ -14,6 +14,7 @@ from duplexfleet import events as e
 from duplexfleet.errors import FleetError, SetupError
 from duplexfleet.formats import PCM_16K
 from duplexfleet.lockstep import FLOAT_24K, FRAME_SAMPLES
+from duplexfleet.tasks import running
 from duplexfleet_workers.lockstep import LockstepDriver
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_PERSONA
@@ -182,7 +183,7 @@ async def test_callers_share_ticks_and_a_silent_one_holds_up_nobody(model):
 
 
 async def test_an_update_primes_the_row_again_and_keeps_what_it_omits(model):
-    before, after = heard(noise(3)), heard(noise(8, seed=1))
+    before, after = heard(noise(2.5)), heard(noise(8, seed=1))
     async with call(model, voice="VARM4.pt", **SEEDED) as session:
         await session.feed(before)
         with pytest.raises(FleetError, match="no voice named"):
@@ -249,6 +250,43 @@ async def test_a_failed_tick_ends_its_calls_and_the_worker_goes_on(model):
     assert_same(await said(model, heard(noise(4))), expected)
 
 
+async def test_an_engine_that_keeps_failing_ends_the_worker():
+    async def fail_three_calls():
+        async with loaded(LockstepModel, model="random-tiny", device="cpu") as model:
+            model.bundle.engine.tick = lambda _: 1 / 0
+            for _ in range(3):
+                async with call(model, **SEEDED) as session:
+                    await session.feed(heard(noise(1)))
+                    await session.session.failure()
+
+    with pytest.raises(RuntimeError, match="keeps failing"):
+        await fail_three_calls()
+
+
+async def test_hanging_up_just_as_priming_ends_frees_the_row(model):
+    for _ in range(model.bundle.engine.rows + 1):
+        async with asyncio.timeout(PATIENCE_S), call(model, **SEEDED) as session:
+            while not session.adapter._line.is_primed:
+                await asyncio.sleep(0)
+
+
+async def test_floods_of_restarts_starve_neither_a_call_nor_a_newcomer(model):
+    async def flood():
+        async with call(model) as session:
+            while True:
+                await session.feed(e.Prime())
+
+    async with asyncio.timeout(PATIENCE_S), running(flood(), flood(), flood()):
+        assert len(frames_of(await said(model, heard(noise(10)), persona="New " * 200))) == 10
+
+
+async def test_a_file_that_stops_coming_lets_its_session_fall_idle(model):
+    async with call(model, **SEEDED) as session:
+        await session.feed(heard(noise(1)))
+        await eventually(lambda: session.output.of(e.ResponseEnded))
+    assert len(frames_of(session.output)) == 1
+
+
 async def test_a_failed_prefill_ends_only_its_own_call(model):
     temporal = model.bundle.engine._network.temporal
     read = temporal.read
@@ -286,6 +324,17 @@ async def test_after_a_crash_the_frame_in_flight_is_heard_again(model):
     unbroken = await said(model, heard(noise(4)), heard(noise(3, seed=1)))
     assert len(frames_of(second.output)) == 3
     assert text_of(unbroken).endswith(text_of(second.output))
+
+
+async def test_after_a_crash_answers_that_were_never_sent_are_made_again(model):
+    async with call(model, **SEEDED) as first:
+        first.output.room = asyncio.Event().wait
+        await first.feed(heard(noise(6)))
+        await eventually(lambda: len(first.adapter._line.answers) == 6)
+        checkpoint = first.adapter.checkpoint()
+    async with call(model, checkpoint) as second:
+        await second.settle()
+    assert_same(second.output, await said(model, heard(noise(6))))
 
 
 async def test_a_call_many_times_the_context_has_a_flat_checkpoint_that_still_restores(model):

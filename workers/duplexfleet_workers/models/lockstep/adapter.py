@@ -24,7 +24,7 @@ from duplexfleet_workers.runtime.session import Response, Session
 CHECKPOINT_VERSION = 1
 
 _PROGRESS_S = 1.0
-_STOPPED_SENDING_S = 0.5  # Longer than clients' chunks, and than a network's jitter.
+_LATE_S = 0.5  # With its audio this far overdue, a caller has stopped sending.
 _REPLY_OVER_FRAMES = 25  # The model has no word for the end of a reply: it just says nothing.
 _SMALL_BYTES = 32_768  # Decoding this much is quicker than handing it to a thread.
 
@@ -40,6 +40,7 @@ class _State(msgspec.Struct):
 class LockstepAdapter(Adapter):
     setup: LockstepSetup
     _line: Line
+    _ending_replies: asyncio.Task[None]
     _codec_state: bytes | None  # Only once it has been paused.
 
     def __init__(
@@ -56,6 +57,7 @@ class LockstepAdapter(Adapter):
         self._framer = Framer()
         self._response: Response | None = None
         self._heard = asyncio.Event()
+        self._heard_until = 0.0  # When the audio so far would end, if it were played.
         self._join(setup, priming, Trail(bundle.engine.history_frames))
 
     async def handle(self, event: events.Input) -> None:
@@ -79,17 +81,17 @@ class LockstepAdapter(Adapter):
                 self._framer, self._wordless_frames = Framer(), _REPLY_OVER_FRAMES
 
     async def finish(self) -> None:
-        await stop(self._tasks[1:])
-        await self._queue(self._framer.flush())
-        await self._line.until(lambda: self._has_greeted and self._line.is_idle)
+        await stop([self._ending_replies])
+        await self._answer_everything()
 
     async def close(self) -> None:
         self._ticker.leave(self._line)
 
     async def pause(self) -> None:
         line = self._line
+        await self._queue(self._framer.drain())
         line.is_paused = True
-        await line.until(lambda: line.in_flight is None and not line.answers)
+        await line.until(lambda: not line.taken)
         if line.is_primed:
             self._codec_state = await self._ticker.codec_state(line)
 
@@ -102,8 +104,7 @@ class LockstepAdapter(Adapter):
             self._wordless_frames,
             self._has_greeted,
         )
-        in_flight = [] if line.in_flight is None else [line.in_flight]
-        unheard = np.concatenate([*in_flight, *line.waiting, self._framer.rest])
+        unheard = np.concatenate([*line.unanswered, self._framer.rest])
         parts = {"state": msgspec.msgpack.encode(state), "input": audio.encode(unheard, FLOAT_24K)}
         return (
             parts | line.trail.parts() | ({"codec": self._codec_state} if self._codec_state else {})
@@ -111,10 +112,10 @@ class LockstepAdapter(Adapter):
 
     async def restore(self, checkpoint: Checkpoint) -> None:
         state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
+        await self._hang_up()
         priming = await self._session.run_blocking(self._bundle.priming, state.setup)
         trail = Trail(self._bundle.engine.history_frames)
         trail.restore(state.frames, checkpoint)
-        await self._hang_up()
         self._join(state.setup, priming, trail, checkpoint.get("codec"))
         self._wordless_frames, self._has_greeted = state.wordless_frames, state.is_primed
         await self._queue(self._framer.feed(audio.decode(checkpoint["input"], FLOAT_24K)))
@@ -130,27 +131,34 @@ class LockstepAdapter(Adapter):
         self._line = line = self._ticker.join(
             priming, sampling_of(setup), past, setup.is_live, trail
         )
-        self._tasks = [self._session.spawn(self._pass_on_answers(line))]
-        if setup.is_live:
-            self._tasks.append(self._session.spawn(self._let_replies_finish(line)))
+        self._passing_on = self._session.spawn(self._pass_on_answers(line))
+        self._ending_replies = self._session.spawn(self._end_replies(line))
 
     async def _prime_again(self, setup: LockstepSetup) -> None:
         priming = await self._session.run_blocking(self._bundle.priming, setup)
         old = self._line
+        await old.until(lambda: self._has_greeted)  # Else a flood of these could hold the engine.
         if not setup.is_live:  # Every frame of a file is answered, by the persona it was sent to.
-            await old.until(lambda: self._has_greeted and old.is_idle)
+            await self._answer_everything()
         await self._hang_up()
         self._end_response()
         self._join(setup, priming, Trail(self._bundle.engine.history_frames))
-        await self._queue(list(old.waiting))
+        await self._queue(old.unanswered)
+
+    async def _answer_everything(self) -> None:
+        await self._queue(self._framer.flush())
+        await self._line.until(lambda: self._has_greeted and self._line.is_idle)
 
     async def _hang_up(self) -> None:
-        await stop(self._tasks)
+        await stop([self._passing_on, self._ending_replies])
         self._ticker.leave(self._line)
 
     async def _queue(self, frames: list[Samples]) -> None:
         line, dropped = self._line, 0
         self._heard.set()
+        now = monotonic()
+        ahead_s = max(self._heard_until - now, 0) + len(frames) * FRAME_S
+        self._heard_until = now + min(ahead_s, QUEUE_FRAMES * FRAME_S)
         for frame in frames:
             if not line.is_live:
                 await line.until(lambda: len(line.waiting) < QUEUE_FRAMES)
@@ -161,7 +169,8 @@ class LockstepAdapter(Adapter):
     async def _pass_on_answers(self, line: Line) -> None:
         while not line.is_primed:
             try:
-                await asyncio.wait_for(line.until(lambda: line.is_primed), _PROGRESS_S)
+                async with asyncio.timeout(_PROGRESS_S):
+                    await line.until(lambda: line.is_primed)
             except TimeoutError:
                 self._session.announce(events.Priming())
         if not self._has_greeted:
@@ -184,24 +193,29 @@ class LockstepAdapter(Adapter):
             await self._response.send(events.Text(text))
         self._wordless_frames = 0 if text else self._wordless_frames + 1
 
-    async def _let_replies_finish(self, line: Line) -> None:
-        """The model moves only when it is fed, so a caller who stops sending would cut it off."""
+    async def _end_replies(self, line: Line) -> None:
+        """End the response once the caller has stopped sending, so that the call can fall idle."""
         while True:
             await self._heard.wait()
-            while self._heard.is_set():
-                self._heard.clear()
-                await asyncio.sleep(_STOPPED_SENDING_S)
+            while (early_s := self._heard_until + _LATE_S - monotonic()) > 0:
+                await asyncio.sleep(early_s)
+            self._heard.clear()
             await line.until(lambda: line.is_idle or self._heard.is_set())
-            due_at = monotonic()
-            for _ in range(round(self._bundle.settings.finish_timeout_s / FRAME_S)):
-                if self._heard.is_set() or self._wordless_frames >= _REPLY_OVER_FRAMES:
-                    break
-                line.offer(SILENT_FRAME)
-                await line.until(lambda: line.is_idle or self._heard.is_set())
-                due_at += FRAME_S
-                await wait_up_to(self._heard, due_at - monotonic())
+            if line.is_live:
+                await self._let_reply_finish(line)
             if not self._heard.is_set():
                 self._end_response()
+
+    async def _let_reply_finish(self, line: Line) -> None:
+        """The model moves only when it is fed, so a caller who stops sending would cut it off."""
+        due_at = monotonic()
+        for _ in range(round(self._bundle.settings.finish_timeout_s / FRAME_S)):
+            if self._heard.is_set() or self._wordless_frames >= _REPLY_OVER_FRAMES:
+                return
+            line.offer(SILENT_FRAME)
+            await line.until(lambda: line.is_idle or self._heard.is_set())
+            due_at += FRAME_S
+            await wait_up_to(self._heard, due_at - monotonic())
 
     def _end_response(self) -> None:
         if self._response is not None:

@@ -21,9 +21,13 @@ class Framer:
             self._rate_hz, self._resampler = rate_hz, Resampler(rate_hz, RATE_HZ)
         return self._cut(held, self._resampler.feed(samples))
 
+    def drain(self) -> list[Samples]:
+        """Take in the samples that resampling holds back."""
+        return self._cut(self._resampler.feed(NO_SAMPLES, is_last=True))
+
     def flush(self) -> list[Samples]:
         """All that is left, with silence to fill the last frame."""
-        frames = self._cut(self._resampler.feed(NO_SAMPLES, is_last=True))
+        frames = self.drain()
         return frames + self._cut(SILENT_FRAME[: -len(self.rest) % FRAME_SAMPLES])
 
     def _cut(self, *parts: Samples) -> list[Samples]:

@@ -19,7 +19,7 @@ class Line:
         self.is_primed = False
         self.is_paused = False
         self.waiting: deque[Samples] = deque()
-        self.in_flight: Samples | None = None
+        self.taken: deque[Samples] = deque()  # By the engine. `answers` has those that are back.
         self.answers: deque[Frame] = deque()
         self.unwanted_answers = 0  # The first few, after a cancel.
         self._wake = wake
@@ -34,7 +34,12 @@ class Line:
 
     @property
     def is_idle(self) -> bool:
-        return not self.waiting and self.in_flight is None and not self.answers
+        return not self.waiting and not self.taken
+
+    @property
+    def unanswered(self) -> list[Samples]:
+        """What the caller has had no answer to, and so is not in the trail."""
+        return [*self.taken, *self.waiting][self.unwanted_answers :]
 
     # For the session.
 
@@ -48,12 +53,12 @@ class Line:
 
     def cancel(self) -> None:
         self.waiting.clear()
-        self.unwanted_answers = len(self.answers) + (self.in_flight is not None)
+        self.unwanted_answers = len(self.taken)
 
     def delivered(self) -> None:
         """The first of the `answers` has been dealt with."""
         self.unwanted_answers = max(self.unwanted_answers - 1, 0)
-        self.answers.popleft()
+        self.trail.add(self.taken.popleft(), self.answers.popleft())
         self.notify()
         self._wake()
 
@@ -68,13 +73,10 @@ class Line:
     # For the ticker.
 
     def take(self) -> Samples:
-        self.in_flight = self.waiting.popleft()
-        return self.in_flight
+        self.taken.append(self.waiting.popleft())
+        return self.taken[-1]
 
     def answer(self, frame: Frame) -> None:
-        assert self.in_flight is not None
-        self.trail.add(self.in_flight, frame)
-        self.in_flight = None
         self.answers.append(frame)
         self.notify()
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _BEHIND_FRAMES = 4  # With a live call this far behind, prefill gives way,
 _MAX_PREFILL_GAP_S = 0.5  # but not for longer than this.
+_MAX_FAILURES_IN_A_ROW = 3  # Then the worker exits, to be started afresh.
 _SMOOTHING = 0.2
 _LATE_FOR_S = 2.0
 
@@ -33,6 +34,7 @@ class Ticker:
         self._changes: list[tuple[Line, Callable[[], None]]] = []
         self._wake = asyncio.Event()
         self._tick_s = 0.0
+        self._failures = 0
         self._ticked_at = self._prefilled_at = self._late_at = -math.inf
 
     @property
@@ -92,6 +94,7 @@ class Ticker:
         except Exception as error:
             self._fail(lines, error)
             return
+        self._failures = 0
         for line in lines:
             line.answer(answers[line.row])
         self._tick_s += _SMOOTHING * (monotonic() - self._ticked_at - self._tick_s)
@@ -123,6 +126,9 @@ class Ticker:
         for line in lines:
             self.leave(line)
             line.fail(error)
+        self._failures += not isinstance(error, ValueError)  # That one is about a call's arguments.
+        if self._failures >= _MAX_FAILURES_IN_A_ROW:
+            raise RuntimeError("the engine keeps failing, as after an error on a GPU") from error
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         result: T = await self._steps.call(work)

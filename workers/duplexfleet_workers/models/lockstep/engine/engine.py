@@ -16,6 +16,8 @@ from duplexfleet_workers.models.lockstep.engine.prefixes import CACHED_CONTEXTS,
 from duplexfleet_workers.models.lockstep.engine.step import AUDIO, RECORD, Step
 from duplexfleet_workers.models.lockstep.engine.streams import PAD_TOKEN, SILENCE_CODES, TEXT
 
+_OLDEST_EVERY = 4
+
 
 class Engine:
     """For use from one thread. A row goes from `start`, through `prefill`, to `tick`.
@@ -35,6 +37,7 @@ class Engine:
         self._step = Step(network, keep_persona)
         self._prefixes = PrefixCache(CACHED_CONTEXTS * context)
         self._jobs: dict[int, Prefill] = {}
+        self._slices = 0
         self._calls: dict[int, Call] = {}  # Those that are ready.
         self._last_users: dict[int, Call] = {}  # Stopped or not: they tell how much to wipe.
         self._codec_after_prompt = _after_a_silent_frame(network)
@@ -45,7 +48,9 @@ class Engine:
 
     @property
     def next_prefill_row(self) -> int:
-        """That of the shortest job."""
+        """That of the shortest job; now and then that of the oldest, so that none starves."""
+        if self._slices % _OLDEST_EVERY == _OLDEST_EVERY - 1:
+            return next(iter(self._jobs))
         return min(self._jobs, key=lambda row: self._jobs[row].positions_left)
 
     def prompt_positions(self, priming: Priming) -> int:
@@ -87,13 +92,14 @@ class Engine:
 
     @torch.inference_mode()
     def prefill(self) -> list[int]:
-        """Do one slice of the shortest job, and return its row if that is now ready.
+        """Do one slice of the next job, and return its row if that is now ready.
 
         If the slice raises, its row is stopped and the others are unharmed.
         """
         if not self._jobs:
             return []
         row = self.next_prefill_row
+        self._slices += 1
         try:
             if not self._jobs[row].advance():
                 return []
