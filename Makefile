@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Two files at a time, each with one thread: the models are small, and many tests mostly wait.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: run test quick lint redis
@@ -12,10 +14,10 @@ run: $(VENV)/.installed redis
 	@exec $(BIN)/duplexfleet up $(ARGS)
 
 test: lint redis
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: lint redis
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

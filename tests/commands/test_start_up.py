@@ -48,7 +48,7 @@ def test_no_redis_server_to_start(tmp_path):
         ("up --max-sessions 0", "--max-sessions is not valid"),
         ("up --window-size 0", "--window-size is not valid"),
         ("up echo --num-frames 2", "--num-frames is not a flag of echo"),
-        ("worker visoin", "choose from echo, vision"),
+        ("worker visoin", "choose from echo, lockstep"),
         ("worker vision --device gpu", "--device is not valid"),
         ("worker vision --adapter nowhere:hooks", "No module named 'nowhere'"),
         ("worker vision --adapter hooks.py", "MODULE:ATTRIBUTE"),

@@ -288,10 +288,13 @@ async def test_a_file_that_stops_coming_lets_its_session_fall_idle(model):
 
 
 async def test_a_failed_prefill_ends_only_its_own_call(model):
-    temporal = model.bundle.engine._network.temporal
-    read = temporal.read
+    engine = model.bundle.engine
+    temporal, read = engine._network.temporal, engine._network.temporal.read
     temporal.read = lambda rings, row, *rest: read(rings, row, *rest) if row else 1 / 0
-    async with call(model, **SEEDED) as unlucky, call(model, persona="Hi.", **SEEDED) as other:
+    async with contextlib.AsyncExitStack() as calls:
+        with held(engine, "start"):  # Until each has its row.
+            unlucky = await calls.enter_async_context(call(model, **SEEDED))
+            other = await calls.enter_async_context(call(model, persona="Hi.", **SEEDED))
         assert "ZeroDivisionError" in (await unlucky.session.failure()).message
         assert len(await other.settle(heard(noise(2)))) == 1
 
