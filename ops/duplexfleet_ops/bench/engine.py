@@ -36,3 +36,9 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot time {settings.model}: {error}") from error
     return {"machine": machine()} | report, True
+
+
+def describe(report: Report) -> str:
+    from duplexfleet_workers.models.lockstep.engine import bench  # It imports torch.
+
+    return f"{report['machine']}\n{bench.describe(report)}"

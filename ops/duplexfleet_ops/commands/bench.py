@@ -47,6 +47,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     report, is_sound = uvloop.run(_RUNNERS[name](given))
     if as_json:
         print(json.dumps(report, indent=2))
+    elif name == "engine":
+        print(engine.describe(report))
     else:
         Console(markup=False, highlight=False).print(_table(report))
     return 0 if is_sound else 1
@@ -55,13 +57,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _table(report: Report) -> Table:
     table = Table(show_header=False, box=None)
     for name, value in report.items():
-        for row in value if isinstance(value, list) else [value]:
-            table.add_row(name.replace("_", " "), _in_words(row))
+        table.add_row(name.replace("_", " "), _in_words(value))
     return table
 
 
 def _in_words(value: object) -> str:
     if not isinstance(value, dict):
         return str(value)
-    parts = {k: f"({_in_words(v)})" if isinstance(v, dict) else v for k, v in value.items()}
-    return ", ".join(f"{name} {part}" for name, part in parts.items())
+    return ", ".join(f"{name} {part}" for name, part in value.items())
