@@ -10,6 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from duplexfleet_workers.models.lockstep.engine.bench_reference import resized_mimi
 from duplexfleet_workers.models.lockstep.engine.mimi import CODEBOOKS, MimiConfig
 
 
@@ -26,26 +27,7 @@ def moshi_loaders() -> Any:
 def oracle_mimi(config: MimiConfig, weights: Mapping[str, Tensor]) -> Any:
     """The package's `MimiModel`, read by its own loader from a file of these weights."""
     loaders = moshi_loaders()
-    published, width = loaders._mimi_config, config.width
-    sizes = {
-        "seanet": {"dimension": width, "n_filters": config.filters},
-        "quantizer": {
-            "dimension": config.code_width,
-            "n_q": config.stored_codebooks,
-            "input_dimension": width,
-            "output_dimension": width,
-        },
-        "transformer": {
-            "d_model": width,
-            "num_heads": config.heads,
-            "num_layers": config.layers,
-            "context": config.context_steps,
-            "dim_feedforward": config.hidden,
-            "input_dimension": width,
-            "output_dimensions": [width],
-        },
-    }
-    resized = published | {part: published[part] | sizes[part] for part in sizes}
+    resized = resized_mimi(loaders._mimi_config, config)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, loaders.MIMI_NAME)
         save_file(dict(weights), path)

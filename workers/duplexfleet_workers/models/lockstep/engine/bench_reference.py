@@ -40,7 +40,7 @@ class Reference:
         self.model.load_state_dict(weights, assign=True)
         with TemporaryDirectory() as folder:
             save_file(dict(checkpoint.mimi_weights), path := Path(folder, MIMI_FILE))
-            mimi_settings = _mimi_settings(loaders._mimi_config, checkpoint.mimi_config)
+            mimi_settings = resized_mimi(loaders._mimi_config, checkpoint.mimi_config)
             self.codec = loaders.get_mimi(path, mimi_settings, device, num_codebooks=CODEBOOKS)
 
     @contextmanager
@@ -85,7 +85,7 @@ def _lm_settings(config: MoshiConfig) -> dict[str, object]:
     }
 
 
-def _mimi_settings(published: dict[str, Any], config: MimiConfig) -> dict[str, Any]:
+def resized_mimi(published: dict[str, Any], config: MimiConfig) -> dict[str, Any]:
     width = config.width
     sizes: dict[str, dict[str, object]] = {
         "seanet": {"dimension": width, "n_filters": config.filters},
