@@ -78,6 +78,8 @@ def test_talk_sends_a_file_faster_than_real_time(fleet, tmp_path):
 def test_the_benchmarks_run_and_count():
     report = json.loads(run("bench", "lockstep", "--callers", 2, "--seconds", 2, "--json").stdout)
     assert report["frames"] == {"sent": 50, "dropped": 0}
-    result = run("bench", "engine", "--rows", 2, "--ticks", 2, "--device", "cpu")
+    engine = "bench", "engine", "--rows", 2, "--ticks", 2, "--device", "cpu"
+    assert json.loads(run(*engine, "--json").stdout)["model"] == "random-tiny"
+    result = run(*engine)
     table = [line.split()[:2] for line in result.stdout.splitlines()[2:5]]
     assert table == [["rows", "context"], ["2", "empty"], ["2", "full"]], result.stderr
