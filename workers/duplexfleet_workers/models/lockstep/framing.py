@@ -9,8 +9,8 @@ SILENT_FRAME: Samples = np.zeros(FRAME_SAMPLES, np.float32)
 
 
 class Framer:
-    def __init__(self, rest: Samples = NO_SAMPLES) -> None:
-        self.rest = rest  # What does not fill a frame yet.
+    def __init__(self) -> None:
+        self.rest = NO_SAMPLES  # What does not fill a frame yet.
         self._rate_hz = RATE_HZ
         self._resampler = Resampler(RATE_HZ, RATE_HZ)
 

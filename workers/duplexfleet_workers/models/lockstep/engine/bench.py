@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from duplexfleet_workers.models.devices import pick_device, pick_dtype
 from duplexfleet_workers.models.lockstep.engine.bench_reference import Reference
 from duplexfleet_workers.models.lockstep.engine.calls import STREAMS, Past, Priming, Sampling
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
@@ -26,8 +27,7 @@ from duplexfleet_workers.models.lockstep.engine.loading import (
 )
 from duplexfleet_workers.models.lockstep.engine.mimi import CODEBOOK_ENTRIES, FRAME_SAMPLES
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
+_DTYPES = "auto", "float32", "bfloat16", "float16"
 _UNTIMED_TICKS = 4  # The package captures its graphs in these.
 _PERSONA_TOKENS = 100
 _PROMPTS = 5
@@ -62,11 +62,11 @@ def measure(
         raise ValueError("rows and ticks must be positive")
     place, precision = _resolve(device, dtype)
     checkpoint = open_checkpoint(model, place)
-    engine = build_engine(checkpoint, place, DTYPES[precision], max(rows))
+    engine = build_engine(checkpoint, place, precision, max(rows))
     engine.warm_up()
     reference, notes = None, []
     try:
-        reference = Reference(checkpoint, place, DTYPES[precision])
+        reference = Reference(checkpoint, place, precision)
     except (ImportError, torch.OutOfMemoryError) as error:
         notes.append(f"moshi was not run: {str(error).splitlines()[0]}")
     results = []
@@ -81,7 +81,7 @@ def measure(
     return {
         "model": model,
         "device": torch.cuda.get_device_name(place) if place.type == "cuda" else place.type,
-        "dtype": precision,
+        "dtype": str(precision).removeprefix("torch."),
         "torch": torch.__version__,
         "threads": torch.get_num_threads(),
         "timed_ticks": ticks,
@@ -114,20 +114,14 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines + report["notes"])
 
 
-def _resolve(device: str, dtype: str) -> tuple[torch.device, str]:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+def _resolve(device: str, dtype: str) -> tuple[torch.device, torch.dtype]:
     try:
-        place = torch.device(device)
+        place = pick_device(device)
     except RuntimeError as error:
         raise ValueError(f"{device} is not a device") from error
-    if place.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("CUDA is not available")
-    if dtype == "auto":
-        dtype = "bfloat16" if place.type == "cuda" else "float32"
-    if dtype not in DTYPES:
-        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}")
-    return place, dtype
+    if dtype not in _DTYPES:
+        raise ValueError(f"the dtype must be one of {', '.join(_DTYPES)}")
+    return place, pick_dtype(dtype, place)
 
 
 def _time_ticks(
@@ -185,7 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="random-tiny", help="random-tiny, random-7b or a folder")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--dtype", default="auto", choices=["auto", *DTYPES])
+    parser.add_argument("--dtype", default="auto", choices=_DTYPES)
     parser.add_argument("--rows", default="1,4,16", type=counts, help="the batch sizes")
     parser.add_argument("--ticks", default=50, type=int, help="timed for each line")
     parser.add_argument("--json", action="store_true")

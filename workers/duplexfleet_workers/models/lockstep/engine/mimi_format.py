@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SAMPLE_RATE_HZ = 24_000
-FRAME_SAMPLES = 1920
+FRAME_SAMPLES = 1920  # 80 ms at 24 kHz.
 CODEBOOKS = 8
 CODEBOOK_ENTRIES = 2048
 STEPS_PER_FRAME = 2  # The transformers run at 25 Hz, the codes at 12.5 Hz.
