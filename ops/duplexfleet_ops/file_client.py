@@ -1,18 +1,21 @@
 """What the commands that send a file to a gateway share."""
 
+import asyncio
 import contextlib
 import json
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
+import websockets
 from pydantic import Field
+from websockets.asyncio.client import ClientConnection
 
-from duplexfleet.errors import SetupError
+from duplexfleet.errors import Code, FleetError, SetupError
 from duplexfleet.settings import Settings, Token
-from duplexfleet.sockets import DEFAULT_URL
+from duplexfleet.sockets import DEFAULT_URL, why_closed
 
-PATIENCE_S = 600
+_PATIENCE_S = 600
 
 
 class ClientSettings(Settings):
@@ -34,6 +37,17 @@ def kind_of(model: str, url: str) -> str:
         ) as reply:
             return str({listed["id"]: listed["kind"] for listed in json.load(reply)["data"]}[model])
     return model
+
+
+async def next_frame(socket: ClientConnection) -> str | bytes:
+    try:
+        async with asyncio.timeout(_PATIENCE_S):
+            return await socket.recv()
+    except websockets.ConnectionClosed as closed:
+        raise why_closed(closed) from None
+    except TimeoutError:
+        message = f"the server has sent nothing for {_PATIENCE_S} s"
+        raise FleetError(Code.CONNECTION_LOST, message) from None
 
 
 def read_file(path: Path) -> bytes:

@@ -1,6 +1,5 @@
 """Sending a recording through `/v1/audio/duplex`, for `talk`."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -8,13 +7,13 @@ import msgspec
 import websockets
 from websockets.asyncio.client import ClientConnection
 
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import FleetError
 from duplexfleet.lockstep import FLOAT_24K, RATE_HZ
 from duplexfleet.media import audio
 from duplexfleet.media.audio import Samples
-from duplexfleet.sockets import open_socket, why_closed
+from duplexfleet.sockets import open_socket
 from duplexfleet.tasks import running
-from duplexfleet_ops.file_client import PATIENCE_S
+from duplexfleet_ops.file_client import next_frame
 
 
 class _Message(msgspec.Struct):
@@ -45,12 +44,7 @@ async def _send(socket: ClientConnection, samples: Samples, opening: dict[str, s
 
 async def _answers(socket: ClientConnection) -> AsyncIterator[Samples | str]:
     while True:
-        try:
-            frame = await asyncio.wait_for(socket.recv(), PATIENCE_S)
-        except websockets.ConnectionClosed as closed:
-            raise why_closed(closed) from None
-        except TimeoutError:
-            raise FleetError(Code.CONNECTION_LOST, f"nothing has come for {PATIENCE_S} s") from None
+        frame = await next_frame(socket)
         if isinstance(frame, bytes):
             yield audio.decode(frame, FLOAT_24K)
             continue

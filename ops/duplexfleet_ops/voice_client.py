@@ -1,6 +1,5 @@
 """As much of OpenAI's Realtime protocol as `talk` and `bench voice` need."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -11,9 +10,9 @@ from msgspec import Struct, field
 from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.conversation import Usage
-from duplexfleet.errors import Code, FleetError
-from duplexfleet.sockets import open_socket, why_closed
-from duplexfleet_ops.file_client import PATIENCE_S
+from duplexfleet.errors import FleetError
+from duplexfleet.sockets import open_socket
+from duplexfleet_ops.file_client import next_frame
 
 AUDIO_DELTA = "response.output_audio.delta"
 TEXT_DELTA = "response.output_audio_transcript.delta"
@@ -70,14 +69,7 @@ class VoiceCall:
         return event
 
     async def receive(self) -> VoiceEvent:
-        try:
-            async with asyncio.timeout(PATIENCE_S):
-                event = msgspec.json.decode(await self._socket.recv(), type=VoiceEvent)
-        except websockets.ConnectionClosed as closed:
-            raise why_closed(closed) from None
-        except TimeoutError:
-            message = f"the server has sent nothing for {PATIENCE_S} s"
-            raise FleetError(Code.CONNECTION_LOST, message) from None
+        event = msgspec.json.decode(await next_frame(self._socket), type=VoiceEvent)
         if event.error is not None:
             raise FleetError(event.error.code or "error", event.error.message, event.error.param)
         return event

@@ -1,10 +1,12 @@
-"""What the benchmarks share: a fleet to measure, and a description of the machine."""
+"""What the benchmarks share: a fleet to measure, percentiles, and a description of the machine."""
 
 import contextlib
 import os
 import platform
 from collections.abc import AsyncIterator
 from pathlib import Path
+
+import numpy as np
 
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.kinds import Kind
@@ -29,3 +31,10 @@ def machine() -> str:
             Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
         )
     return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def percentiles_ms(values_s: list[float]) -> dict[str, float]:
+    if not values_s:
+        return {}
+    p50, p99, most = (round(float(v) * 1000, 2) for v in np.percentile(values_s, (50, 99, 100)))
+    return {"p50": p50, "p99": p99, "max": most}

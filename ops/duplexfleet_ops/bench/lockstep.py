@@ -14,7 +14,7 @@ from duplexfleet.settings import Settings
 from duplexfleet.sockets import open_socket
 from duplexfleet.tasks import running
 from duplexfleet_ops import kinds
-from duplexfleet_ops.bench.harness import Report, fleet_of, machine
+from duplexfleet_ops.bench.harness import Report, fleet_of, machine, percentiles_ms
 from duplexfleet_ops.voice_client import AUDIO_DELTA, VoiceCall
 
 
@@ -31,16 +31,12 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         calls = [_call(fleet.url, number, frames) for number in range(settings.callers)]
         delays_s = await asyncio.gather(*calls)
     dropped = sum(frames - len(delays) for delays in delays_s)
-    delays_ms = 1000 * np.concatenate(delays_s)
     report: Report = {
         "machine": machine(),
         "model": fleet.models[0],
         "callers": settings.callers,
         "frames": {"sent": frames * settings.callers, "dropped": dropped},
-        "round_trip_ms": {
-            name: round(float(np.percentile(delays_ms, share)), 1)
-            for name, share in {"p50": 50, "p99": 99, "max": 100}.items()
-        },
+        "round_trip_ms": percentiles_ms([delay for delays in delays_s for delay in delays]),
     }
     return report, dropped == 0
 

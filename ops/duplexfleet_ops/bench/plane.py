@@ -19,7 +19,7 @@ from duplexfleet.events import Audio, Delta
 from duplexfleet.process import settle_heap
 from duplexfleet.settings import Settings
 from duplexfleet_ops import kinds
-from duplexfleet_ops.bench.harness import Report, fleet_of, machine
+from duplexfleet_ops.bench.harness import Report, fleet_of, machine, percentiles_ms
 
 _BYTES_PER_MS = 48  # 24 kHz, 16 bits
 _NUMBER = struct.Struct(">I")
@@ -89,8 +89,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         "machine": machine(),
         **settings.model_dump(),
         "frames": frames,
-        "round_trip_ms": _percentiles_ms(latencies_s),
-        "generator_lateness_ms": _percentiles_ms([s for c in callers for s in c.lateness_s]),
+        "round_trip_ms": percentiles_ms(latencies_s),
+        "generator_lateness_ms": percentiles_ms([s for c in callers for s in c.lateness_s]),
         "cpu_us_per_frame": {
             ("worker" if label == "echo" else label): round(spent_s / timed * 1e6)
             for label, spent_s in cpu_s.items()
@@ -142,10 +142,3 @@ async def _cpu_seconds(pids: dict[str, int], start_at: float, seconds: float) ->
     before = read()
     await asyncio.sleep(seconds)
     return {label: spent_s - before[label] for label, spent_s in read().items()}
-
-
-def _percentiles_ms(values_s: list[float]) -> dict[str, float]:
-    if not values_s:
-        return {}
-    p50, p99, most = (round(float(v) * 1000, 2) for v in np.percentile(values_s, (50, 99, 100)))
-    return {"p50": p50, "p99": p99, "max": most}
