@@ -12,6 +12,7 @@ from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect, asks_for_dup
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
 from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
+from duplexfleet_gateway.dialects.video.dialect import VideoDialect
 from duplexfleet_gateway.gateway import Gateway
 
 
@@ -57,6 +58,10 @@ def create_app(gateway: Gateway) -> FastAPI:
             await gateway.serve(socket, OmniDialect())
         else:
             await gateway.serve(socket, RealtimeDialect(gateway.settings.audio_event_names))
+
+    @app.websocket("/v1/realtime/video")
+    async def video(socket: WebSocket) -> None:
+        await gateway.serve(socket, VideoDialect(gateway.settings))
 
     @app.websocket("/api/chat")
     async def chat(socket: WebSocket) -> None:

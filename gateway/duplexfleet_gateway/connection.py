@@ -5,7 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from duplexfleet.errors import Code, FleetError
+
 Frame = str | bytes
+
+
+def check_size(frame: Frame, max_bytes: int) -> None:
+    size = len(frame) if isinstance(frame, bytes) or frame.isascii() else len(frame.encode())
+    if size > max_bytes:
+        message = f"a message of {size} bytes is over the max_message_bytes limit of {max_bytes}"
+        raise FleetError(Code.MESSAGE_TOO_LARGE, message)
 
 
 class ClientGoneError(Exception):

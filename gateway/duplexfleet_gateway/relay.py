@@ -6,11 +6,11 @@ from collections import deque
 from time import monotonic
 
 from duplexfleet.envelope import EnvelopeError
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
 from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded
 from duplexfleet.plane.channel import Channel, ChannelEndedError, Ending
 from duplexfleet.tasks import first_of, wait_up_to
-from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
+from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame, check_size
 from duplexfleet_gateway.dialects.base import Dialect, Reply
 from duplexfleet_gateway.rules import Activity, MessageRate
 from duplexfleet_gateway.settings import GatewaySettings
@@ -43,7 +43,9 @@ class Relay:
         self._settings = settings
         self._stop = stop
         now = monotonic()
-        self._activity = Activity(settings.idle_timeout_s, settings.slow_client_timeout_s, now)
+        self._activity = Activity(
+            settings.idle_timeout_s, settings.slow_client_timeout_s, now, dialect.stall_timeout_s
+        )
         self._rate = MessageRate(settings.max_message_rate, now)
         self._has_finished = False
         self._greeted = asyncio.Event()
@@ -83,6 +85,8 @@ class Relay:
         for index in sorted(self._activity.responses):
             await self._send(ResponseEnded(index, "failed", error.code if error else None))
         await self._send(Closed(error))
+        if error is not None and not self._activity.is_open and error.code not in SERVERS_FAULT:
+            admitted = False  # To the caller it is all one whether gateway or worker refused it.
         await self._connection.close(*self._dialect.close_frame(error, admitted))
 
     async def _relay_input(self, channel: Channel[Input, Output]) -> None:
@@ -105,7 +109,7 @@ class Relay:
         if warning is not None and self._dialect.warns_of_rate:
             await self._replies.put(warning)
         try:
-            self._check_size(frame)
+            check_size(frame, self._settings.max_message_bytes or self._dialect.max_message_bytes)
             for event in self._dialect.decode(frame):
                 if isinstance(event, Reply):
                     await self._replies.put(event)
@@ -147,13 +151,6 @@ class Relay:
             if await wait_up_to(self._stop, self._activity.next_check_s(monotonic())):
                 return SHUTTING_DOWN
         return overdue
-
-    def _check_size(self, frame: Frame) -> None:
-        limit = self._settings.max_message_bytes or self._dialect.max_message_bytes
-        size = len(frame) if isinstance(frame, bytes) or frame.isascii() else len(frame.encode())
-        if size > limit:
-            message = f"a message of {size} bytes is over the max_message_bytes limit of {limit}"
-            raise FleetError(Code.MESSAGE_TOO_LARGE, message)
 
     async def _send(self, event: Output | Reply) -> None:
         """If it is cancelled, the next call sends what is left: an event is encoded only once."""

@@ -1,5 +1,7 @@
 """When a connection has gone on too long or too fast. No I/O here: the time is passed in."""
 
+import math
+
 from duplexfleet.errors import Code
 from duplexfleet.events import Error, Opened, Output, ResponseEnded, ResponseStarted
 from duplexfleet.limits import MAX_OPEN_S
@@ -12,11 +14,18 @@ _MODEL_DEADLINE_S = 300
 class Activity:
     """What has passed over one connection, and whether a deadline has run out."""
 
-    def __init__(self, idle_timeout_s: float, slow_client_timeout_s: float, now: float) -> None:
-        self._is_open = False
+    def __init__(
+        self,
+        idle_timeout_s: float,
+        slow_client_timeout_s: float,
+        now: float,
+        stall_timeout_s: float = math.inf,
+    ) -> None:
+        self.is_open = False
         self.responses: set[int] = set()  # Those whose terminal event the client is still owed.
         self._idle_timeout_s = idle_timeout_s
         self._slow_client_timeout_s = slow_client_timeout_s
+        self._stall_timeout_s = stall_timeout_s
         self._traffic_at = now
         self._is_sending = False
         self._waits_for_model = False
@@ -40,35 +49,35 @@ class Activity:
     def note(self, event: Output) -> None:
         match event:
             case Opened():
-                self._is_open = True
+                self.is_open = True
             case ResponseStarted(index):
                 self.responses.add(index)
             case ResponseEnded(index):
                 self.responses.discard(index)
 
     def overdue(self, now: float) -> Error | None:
-        deadline = self._deadline()
-        return deadline[1] if deadline and now - self._traffic_at >= deadline[0] else None
+        allowed_s, error = self._deadline()
+        return error if now - self._traffic_at >= allowed_s else None
 
     def next_check_s(self, now: float) -> float:
         """How long nothing can become overdue, whatever happens meanwhile."""
-        shortest_s = min(self._idle_timeout_s, self._slow_client_timeout_s)
-        deadline = self._deadline()
-        return min(shortest_s, self._traffic_at + deadline[0] - now) if deadline else shortest_s
+        shortest_s = min(self._idle_timeout_s, self._slow_client_timeout_s, self._stall_timeout_s)
+        return min(shortest_s, self._traffic_at + self._deadline()[0] - now)
 
-    def _deadline(self) -> tuple[float, Error] | None:
+    def _deadline(self) -> tuple[float, Error]:
         if self._is_sending:
             # Input counts as a sign of life: some clients upload everything before they read.
             message = f"the client read nothing for {self._slow_client_timeout_s:g} s"
             return self._slow_client_timeout_s, Error(Code.SLOW_CLIENT, message)
-        if not self._is_open:
+        if not self.is_open:
             return _OPEN_DEADLINE_S, Error(Code.WORKER_LOST, "the worker did not open the session")
         if self._waits_for_model:
             message = f"the model neither took input nor answered for {_MODEL_DEADLINE_S} s"
             return _MODEL_DEADLINE_S, Error(Code.MODEL_ERROR, message)
         if not self.responses:
             return self._idle_timeout_s, Error(Code.IDLE_TIMEOUT, "idle timeout")
-        return None
+        message = f"no output, and no message from the client, for {self._stall_timeout_s:g} s"
+        return self._stall_timeout_s, Error(Code.STALL_TIMEOUT, message)
 
 
 class MessageRate:

@@ -41,6 +41,9 @@ class GatewaySettings(PlaneSettings):
     slow_client_timeout_s: float = Field(
         default=30.0, gt=0, description="seconds for which a client may neither read nor send"
     )
+    stall_timeout_s: float = Field(
+        default=60.0, gt=0, description="seconds for which a video may have no chunk and no ping"
+    )
     max_message_bytes: int | None = Field(
         default=None,
         ge=KIB // 16,

@@ -13,6 +13,7 @@ COMMANDS = {
     "worker": "run one worker",
     "watch": "show a video or a picture to a vision model",
     "talk": "put a spoken question to a voice or lockstep model",
+    "render": "generate a video from a prompt, steered by a script",
     "bench": "measure the fleet",
 }
 

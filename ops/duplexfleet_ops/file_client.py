@@ -1,19 +1,24 @@
-"""What the commands that send a file to a gateway share."""
+"""What the commands that call a gateway with files share."""
 
 import asyncio
 import contextlib
 import json
+import os
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
 import websockets
 from pydantic import Field
+from rich.console import Console
+from rich.progress import Progress
 from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.errors import Code, FleetError, SetupError
 from duplexfleet.settings import Settings, Token
 from duplexfleet.sockets import DEFAULT_URL, why_closed
+
+CONSOLE = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 _PATIENCE_S = 600
 
@@ -58,3 +63,18 @@ def read_file(path: Path) -> bytes:
     if not data:
         raise SetupError(f"{path} is empty")
     return data
+
+
+def check_output(output: Path, suffix: str, *inputs: Path | None) -> None:
+    """Before the wait for a result. Nothing is written yet: a failed run leaves an old file."""
+    if output.suffix.lower() not in ("", suffix):
+        kind = suffix[1:].upper()
+        raise SetupError(f"the result is written as {kind}: name it {output.with_suffix(suffix)}")
+    if output.exists() and any(file and file.exists() and output.samefile(file) for file in inputs):
+        raise SetupError(f"{output} is the input itself: give -o another name")
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise SetupError(f"cannot write {output}: name a file in a folder that you may write to")
+
+
+def progress_bar() -> Progress:
+    return Progress(console=CONSOLE, transient=True, disable=not CONSOLE.is_terminal)

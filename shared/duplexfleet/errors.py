@@ -17,7 +17,9 @@ class Code(StrEnum):
 
     # One event or response failed, and the session goes on.
     CONVERSATION_ALREADY_HAS_ACTIVE_RESPONSE = "conversation_already_has_active_response"
+    EVENT_ID_CONFLICT = "event_id_conflict"
     INPUT_AUDIO_BUFFER_COMMIT_EMPTY = "input_audio_buffer_commit_empty"
+    INTERACTION_FAILED = "interaction_failed"
     INVALID_AUDIO = "invalid_audio"
     INVALID_EVENT = "invalid_event"
     INVALID_JSON = "invalid_json"
@@ -46,6 +48,7 @@ class Code(StrEnum):
     REDIS_UNAVAILABLE = "redis_unavailable"
     SHUTTING_DOWN = "shutting_down"
     SLOW_CLIENT = "slow_client"
+    STALL_TIMEOUT = "stall_timeout"
     WORKER_LOST = "worker_lost"
 
 

@@ -11,8 +11,9 @@ from duplexfleet.conversation import Change, Item, Notice, Reference, Setup, Sum
 from duplexfleet.errors import FleetError
 from duplexfleet.formats import AudioFormat as AudioFormat
 from duplexfleet.lockstep import LockstepSetup
+from duplexfleet.video import VideoSetup
 
-AnySetup = Setup | LockstepSetup
+AnySetup = Setup | LockstepSetup | VideoSetup
 
 
 class Event(Struct, tag=True, frozen=True, omit_defaults=True, kw_only=True):
@@ -72,7 +73,23 @@ class CallDelta(Event, frozen=True):
     arguments: str
 
 
-Content = Text | Audio | CallDelta | Custom
+class VideoChunk(Event, frozen=True):
+    """The next bytes of one fragmented MP4, with the interactions that shaped them.
+
+    The chunk that ends a complete video has no frames.
+    """
+
+    modality: ClassVar[str] = "video"
+    index: int
+    data: bytes
+    frames: int = 0
+    boundary_at_s: float | None = None  # When it was begun, on the session's clock.
+    started: tuple[str, ...] = ()
+    active: tuple[str, ...] = ()
+    completed: tuple[str, ...] = ()
+
+
+Content = Text | Audio | CallDelta | VideoChunk | Custom
 Media = Text | Audio | Visual
 
 
@@ -153,8 +170,27 @@ class Prime(Event, frozen=True):
     persona: str | None = None
 
 
+class Interact(Event, frozen=True):
+    """Steer a video. Each part is the JSON that the handler of its modality reads."""
+
+    event_id: str
+    parts_json: dict[str, bytes]
+    transition_chunks: int | None = None
+
+
 ConversationInput = Configure | ClearAudio | CreateItem | RetrieveItem | DeleteItem | TruncateItem
-Input = Open | Media | Commit | Respond | Cancel | PlaybackAck | Finish | ConversationInput | Prime
+Input = (
+    Open
+    | Media
+    | Commit
+    | Respond
+    | Cancel
+    | PlaybackAck
+    | Finish
+    | ConversationInput
+    | Prime
+    | Interact
+)
 
 
 # From the model to the caller.
@@ -313,6 +349,15 @@ class Primed(Event, frozen=True):
     setup: LockstepSetup
 
 
+# What happens in a generated video.
+
+
+class InteractionQueued(Event, frozen=True):
+    event_id: str
+    arrived_at_s: float  # On the session's clock.
+    chunk: int  # The first that it can affect.
+
+
 Announcement = (
     Configured
     | SpeechStarted
@@ -330,6 +375,7 @@ Announcement = (
     | TranscriptFailed
     | Priming
     | Primed
+    | InteractionQueued
     | Error
 )
 Output = (

@@ -40,7 +40,7 @@ def test_the_flags_reach_the_model(talk, scripted, tmp_path):
         ("-o a.wav --voice nobody", "--voice: no such voice; there are: en_US-ljspeech-medium"),
         ("-o a.wav --model absent", "no model or kind is named absent"),
         ("-o a.mp3", "name it a.wav"),
-        ("-o question.wav", "the question itself"),
+        ("-o question.wav", "the input itself"),
         ("-o absent/a.wav", "cannot write"),
     ],
 )

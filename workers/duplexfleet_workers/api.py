@@ -1,5 +1,9 @@
 """All that a plug-in needs. `docs/models.md` is the guide."""
 
+from duplexfleet_workers.models.video.interaction.camera import CameraHandler, CameraPath
+from duplexfleet_workers.models.video.interaction.handler import Advance, Arrival, Boundary, Handler
+from duplexfleet_workers.models.video.interaction.prompt import PromptHandler
+from duplexfleet_workers.models.video.pipeline import Clip, Conditions, Frames, VideoPipeline
 from duplexfleet_workers.models.vision.hooks import (
     HookSession,
     OutputChunk,
@@ -16,10 +20,19 @@ from duplexfleet_workers.runtime.settings import ModelSettings
 
 __all__ = [
     "Adapter",
+    "Advance",
+    "Arrival",
     "AudioSpec",
     "Batcher",
+    "Boundary",
+    "CameraHandler",
+    "CameraPath",
     "Checkpoint",
+    "Clip",
+    "Conditions",
     "Decision",
+    "Frames",
+    "Handler",
     "HookSession",
     "Meter",
     "Model",
@@ -28,9 +41,11 @@ __all__ = [
     "ModelThread",
     "OutputChunk",
     "Prompt",
+    "PromptHandler",
     "ReplyModel",
     "Response",
     "Session",
+    "VideoPipeline",
     "VisionHooks",
     "Window",
 ]

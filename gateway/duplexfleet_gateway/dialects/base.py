@@ -1,5 +1,6 @@
 """What the relay needs of a wire protocol."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Dialect(ABC):
     subprotocol: str | None = None  # Selected if the client offers it.
     max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
     warns_of_rate = False  # Nothing is lost by slower reading, and most clients stop at any error.
+    stall_timeout_s = math.inf  # For a response in progress, with no traffic either way.
     greets_at: type[Output] = Opened  # Replies and complaints about input wait for it.
 
     @abstractmethod

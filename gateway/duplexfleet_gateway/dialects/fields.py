@@ -1,13 +1,20 @@
-"""Reading the fields of clients' JSON messages, with errors that name the field."""
+"""JSON messages, and reading their fields with errors that name the field."""
 
 import re
 
+import msgspec
 import pybase64
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet_gateway.connection import Frame
 
 _DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
+
+_encode_json = msgspec.json.Encoder().encode
+
+
+def as_json(message: object) -> str:
+    return _encode_json(message).decode()
 
 
 def text_of(frame: Frame) -> str:

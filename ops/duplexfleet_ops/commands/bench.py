@@ -11,9 +11,10 @@ from rich.table import Table
 from duplexfleet.process import configure_logging
 from duplexfleet.settings import Settings
 from duplexfleet_ops import flags
-from duplexfleet_ops.bench import engine, lockstep, plane, vision, voice
+from duplexfleet_ops.bench import engine, lockstep, plane, video, vision, voice
 from duplexfleet_ops.bench.harness import Report
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
+from duplexfleet_workers.models.video.settings import VideoSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
@@ -21,6 +22,7 @@ _FLAGS: dict[str, dict[str, type[Settings]]] = {
     "engine": {"engine": engine.EngineBenchSettings},
     "lockstep": {"load": lockstep.LockstepBenchSettings, "model": LockstepSettings},
     "plane": {"load": plane.PlaneBenchSettings},
+    "video": {"load": video.VideoBenchSettings, "model": VideoSettings},
     "vision": {"load": vision.VisionBenchSettings, "model": VisionSettings},
     "voice": {"load": voice.VoiceBenchSettings, "model": VoiceSettings},
 }
@@ -28,6 +30,7 @@ _RUNNERS = {
     "engine": engine.run,
     "lockstep": lockstep.run,
     "plane": plane.run,
+    "video": video.run,
     "vision": vision.run,
     "voice": voice.run,
 }

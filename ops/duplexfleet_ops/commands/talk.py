@@ -1,7 +1,6 @@
 """`duplexfleet talk FILE`"""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 import pybase64
 import uvloop
 from pydantic import Field
-from rich.console import Console
 from rich.progress import Progress
 
 from duplexfleet.errors import SetupError
@@ -20,12 +18,18 @@ from duplexfleet.media.audio import Samples
 from duplexfleet.media.audio_files import decode_file, encode_wav
 from duplexfleet.tasks import running
 from duplexfleet_ops import flags
-from duplexfleet_ops.file_client import ClientSettings, kind_of, read_file
+from duplexfleet_ops.file_client import (
+    CONSOLE,
+    ClientSettings,
+    check_output,
+    kind_of,
+    progress_bar,
+    read_file,
+)
 from duplexfleet_ops.lockstep_client import played_to
 from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
 
 _CHUNK_BYTES = PCM_16K.rate_hz * PCM_16K.frame_bytes
-_CONSOLE = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 class TalkSettings(ClientSettings):
@@ -48,7 +52,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     is_lockstep = kind_of(settings.model, settings.url) == "lockstep"
     question = decode_file(read_file(file), RATE_HZ if is_lockstep else PCM_16K.rate_hz)
     if settings.output is not None:
-        _check_output(settings.output, file)
+        check_output(settings.output, ".wav", file)
     answer = uvloop.run((_talk_in_lockstep if is_lockstep else _talk)(settings, question))
     if settings.output is not None:
         try:
@@ -58,20 +62,6 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-def _check_output(output: Path, question: Path) -> None:
-    """Before the wait for an answer. Nothing is written yet: a failed run leaves an old file."""
-    if output.suffix.lower() not in ("", ".wav"):
-        raise SetupError(f"the answer is written as WAV: name it {output.with_suffix('.wav')}")
-    if output.exists() and output.samefile(question):
-        raise SetupError(f"{output} is the question itself: give -o another name")
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise SetupError(f"cannot write {output}: name a file in a folder that you may write to")
-
-
-def _progress() -> Progress:
-    return Progress(console=_CONSOLE, transient=True, disable=not _CONSOLE.is_terminal)
-
-
 async def _talk_in_lockstep(settings: TalkSettings, question: Samples) -> bytes:
     """The answer runs beside the question from its first moment, and on into the silence."""
     if settings.language is not None:
@@ -79,7 +69,7 @@ async def _talk_in_lockstep(settings: TalkSettings, question: Samples) -> bytes:
     samples = np.pad(question, (0, round(settings.listen_s * RATE_HZ)))
     where = settings.url, settings.model, settings.token
     sound, text = bytearray(), ""
-    with _progress() as progress:
+    with progress_bar() as progress:
         bar = progress.add_task("Talking", total=len(samples))
         opening = {"voice": settings.voice, "persona": settings.instructions}
         async with played_to(*where, samples, opening) as answers:
@@ -110,10 +100,10 @@ async def _talk(settings: TalkSettings, question: Samples) -> bytes:
         is_transcription = updated.session.type == "transcription"
         if is_transcription and settings.output is not None:
             raise SetupError("a transcription has no spoken answer: leave out -o")
-        _CONSOLE.print(
+        CONSOLE.print(
             "Transcribing..." if is_transcription else f"Asking {updated.session.model}..."
         )
-        with _progress() as progress:
+        with progress_bar() as progress:
             async with running(_upload(call, pcm, progress)):
                 heard = (await call.until(TRANSCRIPT)).transcript
         if not heard:

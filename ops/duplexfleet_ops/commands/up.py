@@ -19,7 +19,7 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _DEFAULT_KINDS = ["vision", "voice", "echo"]
-_ROUTES = {"voice": "/v1/realtime", "lockstep": "/api/chat"}
+_ROUTES = {"voice": "/v1/realtime", "lockstep": "/api/chat", "video": "/v1/realtime/video"}
 _USUAL_ROUTE = "/v1/mage-vl/duplex"
 
 

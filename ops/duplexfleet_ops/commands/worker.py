@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
-        "kind", metavar="KIND", help="voice, lockstep, vision, echo, or a plug-in's kind"
+        "kind", metavar="KIND", help="voice, lockstep, vision, video, echo, or a plug-in's kind"
     )
     given = flags.parse(parser, argv, kinds.worker_flag_groups(argv))
     kind = kinds.resolve(str(given.pop("kind")), given)

@@ -9,7 +9,7 @@ from duplexfleet.plane import scripts
 from duplexfleet.plane.channel import Lease
 from duplexfleet.plane.link import Link
 
-_BUILT_IN_NAMES = frozenset({"echo", "lockstep", "transcribe", "vision", "voice"})
+_BUILT_IN_NAMES = frozenset({"echo", "lockstep", "transcribe", "video", "vision", "voice"})
 
 _SESSION_ID = re.compile(r"[\w.-]{1,128}")
 _REFUSALS = {

@@ -82,7 +82,17 @@ class Driver:
             if deadline.expired():
                 return Error(Code.MODEL_ERROR, f"opening is over the limit of {MAX_OPEN_S} s")
             return explain(error, self._channel.lease.session, Code.MODEL_ERROR, "opening failed")
-        return await first_of(self._feed(session, adapter), session.failure())
+        return await first_of(
+            self._run_adapter(session, adapter), self._feed(session, adapter), session.failure()
+        )
+
+    async def _run_adapter(self, session: Session, adapter: Adapter) -> Error | None:
+        try:
+            await _guarded(adapter.run())
+        except Exception as error:
+            return explain(error, session.id, Code.MODEL_ERROR, "the model failed")
+        await session.complete_responses()
+        return None
 
     async def _open(self) -> tuple[Session, Adapter]:
         opening = await self._channel.receive()

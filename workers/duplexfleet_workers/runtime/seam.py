@@ -1,5 +1,6 @@
 """The seam between the runtime and a model. `docs/models.md` shows how to write one."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ class Adapter(ABC):
         An exception becomes an `error` event, and the session goes on. When a `Cancel` comes
         here, the responses have been cancelled already: drop whatever would start another.
         """
+
+    async def run(self) -> None:
+        """Work that needs no input. It starts after any restore. Its end is the session's."""
+        await asyncio.Future()
 
     async def finish(self) -> None:
         """No more input will come: start or await what is still due."""

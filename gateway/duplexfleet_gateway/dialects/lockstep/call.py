@@ -3,22 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 
-import msgspec
-
 from duplexfleet import events
 from duplexfleet.conversation import new_id
-from duplexfleet.errors import SERVERS_FAULT
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_gateway.connection import Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
 
 _KIND = "lockstep"
-
-_encode_json = msgspec.json.Encoder().encode
-
-
-def as_json(message: object) -> str:
-    return _encode_json(message).decode()
 
 
 class CallDialect(Dialect):
@@ -33,11 +24,6 @@ class CallDialect(Dialect):
         if isinstance(event, events.Opened):
             self._model = event.model
         return self._frames(event)
-
-    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
-        # To the caller it is all one whether the gateway or the worker refused its settings.
-        is_refusal = self._model is None and error is not None and error.code not in SERVERS_FAULT
-        return super().close_frame(error, admitted and not is_refusal)
 
     @abstractmethod
     def _frames(self, event: events.Output) -> Iterable[Frame]: ...

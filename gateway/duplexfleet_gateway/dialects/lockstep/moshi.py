@@ -10,8 +10,9 @@ from duplexfleet.media import audio
 from duplexfleet.media.ogg_opus import OpusReader, OpusWriter
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
+from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import options
-from duplexfleet_gateway.dialects.lockstep.call import CallDialect, as_json
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect
 
 _RESTART = b"\x03"  # The other controls mean nothing to a model that takes its own turns.
 _TRY_AGAIN_LATER = 1013

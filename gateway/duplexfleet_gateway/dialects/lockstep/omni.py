@@ -17,11 +17,12 @@ from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Reply
+from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
-from duplexfleet_gateway.dialects.lockstep.call import CallDialect, as_json
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect
 from duplexfleet_gateway.dialects.lockstep.omni_session import Json, Update, Updates, Wishes
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
-from duplexfleet_gateway.dialects.realtime.values import Value, message_in
+from duplexfleet_gateway.dialects.values import Value, message_in
 
 CONFIG_TIMEOUT_S = 10.0
 

@@ -11,7 +11,7 @@ from duplexfleet.formats import AudioFormat, Encoding
 from duplexfleet.lockstep import FRAME_S, RATE_HZ, LockstepSetup
 from duplexfleet_gateway.dialects.fields import invalid
 from duplexfleet_gateway.dialects.lockstep import options
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 Json = dict[str, object]
 

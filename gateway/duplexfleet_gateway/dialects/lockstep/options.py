@@ -7,7 +7,7 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_gateway.dialects.fields import invalid
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 Warnings = list[dict[str, str]]
 

@@ -8,9 +8,10 @@ from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media.audio import check_whole
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
+from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import options
-from duplexfleet_gateway.dialects.lockstep.call import CallDialect, as_json
-from duplexfleet_gateway.dialects.realtime.values import Value, message_in
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect
+from duplexfleet_gateway.dialects.values import Value, message_in
 
 
 class PcmDialect(CallDialect):

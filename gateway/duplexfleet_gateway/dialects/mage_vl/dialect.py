@@ -3,15 +3,13 @@
 import uuid
 from collections.abc import Iterable
 
-import msgspec
 import pybase64
 
 from duplexfleet import events
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
+from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.mage_vl.parsing import parse
-
-_encode_json = msgspec.json.Encoder().encode
 
 
 class MageVLDialect(Dialect):
@@ -30,7 +28,7 @@ class MageVLDialect(Dialect):
 
     def encode(self, event: events.Output) -> Iterable[Frame]:
         message = self._message(event)
-        return () if message is None else (_encode_json(message).decode(),)
+        return () if message is None else (as_json(message),)
 
     def _message(self, event: events.Output) -> dict[str, object] | None:
         match event:
@@ -70,7 +68,7 @@ def _about(index: int, happening: str, **fields: object) -> dict[str, object]:
 
 def _data(content: events.Content) -> object:
     match content:
-        case events.Audio(data):
+        case events.Audio(data) | events.VideoChunk(data=data):
             return pybase64.b64encode_as_string(data)
         case events.Text(text):
             return text

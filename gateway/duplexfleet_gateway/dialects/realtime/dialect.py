@@ -5,19 +5,18 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
-import msgspec
-
 from duplexfleet import events
 from duplexfleet.conversation import TRANSCRIBE, Setup, new_id
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB, MAX_APPEND_BYTES
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
+from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
 from duplexfleet_gateway.dialects.realtime.openai_settings import temperature, transcribing
-from duplexfleet_gateway.dialects.realtime.values import Value, message_in
 from duplexfleet_gateway.dialects.realtime.vllm import AUDIO_EVENTS, VLLMProtocol
+from duplexfleet_gateway.dialects.values import Value, message_in
 
 _BETA_SUBPROTOCOL = "openai-beta.realtime-v1"
 _BETA_FIELDS = (
@@ -33,7 +32,6 @@ _BETA_FIELDS = (
     "voice",
 )
 _MAX_UNKNOWN_MODELS = 8
-_encode_json = msgspec.json.Encoder().encode
 
 
 class RealtimeDialect(Dialect):
@@ -79,7 +77,7 @@ class RealtimeDialect(Dialect):
             assert isinstance(event.setup, Setup)
             yield from self._greeting(event.setup)
         for message in (self._chosen or self._ga).encode(event):
-            yield _encode_json(message).decode()
+            yield as_json(message)
 
     def _read_upgrade(self, connection: Connection) -> None:
         duplex = connection.query.get("duplex", "").lower()
@@ -130,7 +128,7 @@ class RealtimeDialect(Dialect):
             "created": int(time.time()),
             "session": openai.session(setup),
         }
-        return [_encode_json(greeting).decode()]
+        return [as_json(greeting)]
 
 
 async def _send(connection: Connection, frames: Iterable[Frame]) -> None:

@@ -11,7 +11,7 @@ from duplexfleet.errors import SERVERS_FAULT, Code
 from duplexfleet_gateway.dialects.realtime import openai_input
 from duplexfleet_gateway.dialects.realtime import openai_objects as objects
 from duplexfleet_gateway.dialects.realtime.openai_objects import Json
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 

@@ -20,7 +20,7 @@ from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.dialects.fields import invalid
 from duplexfleet_gateway.dialects.realtime import openai_settings
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 _MAX_ITEM_BYTES = 256 * KIB
 _MAX_PARTS = 64

@@ -13,7 +13,7 @@ from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.limits import KIB, MAX_PROMPT_BYTES
 from duplexfleet_gateway.dialects.fields import invalid
 from duplexfleet_gateway.dialects.realtime import names
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 _MAX_TOOLS = 128
 _MAX_TOOL_BYTES = 256 * KIB

@@ -12,7 +12,7 @@ from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.formats import PCM_16K, PCM_24K
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai_settings import transcribing
-from duplexfleet_gateway.dialects.realtime.values import Value
+from duplexfleet_gateway.dialects.values import Value
 
 Json = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""`/v1/realtime/video`: a generated video, and the interactions that steer it."""

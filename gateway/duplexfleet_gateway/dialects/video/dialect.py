@@ -1,0 +1,128 @@
+"""vLLM-Omni's protocol for streamed video generation."""
+
+import asyncio
+from collections.abc import Iterator
+
+from duplexfleet import events
+from duplexfleet.conversation import new_id
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.limits import MIB
+from duplexfleet.video import VideoSetup
+from duplexfleet_gateway.connection import Connection, Frame, check_size
+from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect, Reply
+from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.values import message_in
+from duplexfleet_gateway.dialects.video import parsing
+from duplexfleet_gateway.settings import GatewaySettings
+
+START_TIMEOUT_S = 10.0
+
+_KIND = "video"
+_MAX_START_BYTES = 4 * MIB
+
+
+class VideoDialect(Dialect):
+    subprotocol = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
+    max_message_bytes = parsing.MAX_CONTROL_BYTES
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.stall_timeout_s = settings.stall_timeout_s
+        self._max_start_bytes = settings.max_message_bytes or _MAX_START_BYTES
+        self._id = new_id("video_stream")
+        self._chunks = 0
+
+    async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
+        try:
+            async with asyncio.timeout(START_TIMEOUT_S):
+                frame = await connection.receive()
+        except TimeoutError:
+            complaint = f"no session.start came within {START_TIMEOUT_S:g} s"
+            raise FleetError(Code.CONFIG_TIMEOUT, complaint) from None
+        check_size(frame, self._max_start_bytes)
+        message = message_in(frame)
+        message["type"].one_of(["session.start"])
+        model = message["model"].text(default="") or connection.query.get("model") or _KIND
+        return await admit(model, events.Open(self._id, parsing.setup_in(message)))
+
+    def decode(self, frame: Frame) -> Iterator[events.Input | Reply]:
+        message = message_in(frame)
+        match kind := message["type"].text():
+            case "session.interaction":
+                yield parsing.interaction_in(message)
+            case "session.ping":
+                yield Reply(as_json({"type": "session.pong"}))
+            case "session.stop":
+                yield events.Cancel()
+            case "session.start":
+                raise FleetError(Code.INVALID_EVENT, "the session has started already", "type")
+            case _:
+                raise FleetError(Code.UNKNOWN_EVENT, f"unknown event type: {excerpt(kind)}", "type")
+
+    def encode(self, event: events.Output) -> Iterator[Frame]:
+        match event:
+            case events.Opened(model=model, setup=VideoSetup() as setup):
+                warnings = [{"field": n.field, "message": n.message} for n in setup.notices]
+                config = _config(model, setup)
+                yield self._say(
+                    "video.start", format=parsing.FORMAT, config=config, warnings=warnings
+                )
+            case events.Delta(content=events.VideoChunk() as chunk):
+                self._chunks = chunk.index + 1
+                yield self._say("video.chunk_metadata", **_metadata(chunk))
+                yield chunk.data
+            case events.InteractionQueued(event_id, arrived_at_s, chunk_index):
+                yield self._say(
+                    "session.interaction.queued",
+                    event_id=event_id,
+                    arrived_at=arrived_at_s,
+                    generation_chunk_index=chunk_index,
+                )
+            case events.ResponseEnded(status="completed" | "cancelled" as status):
+                yield self._say("session.done", chunks=self._chunks, stopped=status == "cancelled")
+            case events.Error():
+                yield self._say("error", **_complaint(event))
+
+    def _say(self, event_type: str, /, **fields: object) -> str:
+        return as_json({"type": event_type, "request_id": self._id, **fields})
+
+
+def _config(model: str, setup: VideoSetup) -> dict[str, object]:
+    config = {
+        "model": model,
+        "prompt": setup.prompt,
+        "negative_prompt": setup.negative_prompt,
+        "width": setup.width,
+        "height": setup.height,
+        "fps": int(setup.fps) if setup.fps and setup.fps.is_integer() else setup.fps,
+        "num_frames": setup.num_frames,
+        "seed": setup.seed,
+        "num_inference_steps": setup.steps,
+        "guidance_scale": setup.guidance_scale,
+        "chunk_frames": setup.chunk_frames,
+        "ahead_seconds": setup.ahead_s,
+        "modalities": setup.modalities,
+    }
+    return {name: value for name, value in config.items() if value is not None}
+
+
+def _metadata(chunk: events.VideoChunk) -> dict[str, object]:
+    return {
+        "kind": "media" if chunk.frames else "trailer",
+        "transport_chunk_index": chunk.index,
+        "generation_chunk_index": chunk.index if chunk.frames else None,
+        "num_frames": chunk.frames,
+        "byte_length": len(chunk.data),
+        "started_event_ids": chunk.started,
+        "active_event_ids": chunk.active,
+        "completed_event_ids": chunk.completed,
+        "boundary_at": chunk.boundary_at_s,
+    }
+
+
+def _complaint(error: events.Error) -> dict[str, object]:
+    fields: dict[str, object] = {"code": error.code, "message": error.message, "field": error.field}
+    if error.request_id is not None:
+        fields |= {"event_id": error.request_id, "cause": error.code}
+        if error.code != Code.EVENT_ID_CONFLICT:  # These are the two that clients know.
+            fields["code"] = Code.INTERACTION_FAILED
+    return fields

@@ -1,0 +1,134 @@
+"""From the client's two kinds of request to typed events."""
+
+import re
+import uuid
+
+import msgspec
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import Interact
+from duplexfleet.limits import KIB, MAX_FRAME_SIDE_PX, MAX_PROMPT_BYTES
+from duplexfleet.video import VideoSetup
+from duplexfleet_gateway.dialects.fields import from_base64, invalid
+from duplexfleet_gateway.dialects.values import Value
+
+FORMAT = "m4s"
+MAX_CONTROL_BYTES = 128 * KIB
+
+_MIN_SIDE_PX = 16
+_MAX_FPS = 120
+_MAX_EVENT_ID_BYTES = 128
+_MAX_MODALITIES = 16
+_MAX_OPTIONS_BYTES = 16 * KIB
+_SIZE = re.compile(r"([0-9]{1,9})x([0-9]{1,9})")
+_DECIMAL = re.compile(r"[0-9]{1,12}(\.[0-9]{1,12})?")
+_GROUPS = "extra_params", "sampling_params", "video_params"  # The later ones win.
+_NOT_OPTIONS = {"type", "model", "format", "user", *_GROUPS}
+
+
+def setup_in(message: Value) -> VideoSetup:
+    """A setting may stand at the top, which wins, or in one of the groups. All that is not known
+    here goes to the pipeline as an option."""
+    if message["format"]:
+        message["format"].one_of([FORMAT])
+    given: dict[str, Value] = {}
+    for source in (*(message[group] for group in _GROUPS if message[group]), message):
+        given |= {key: value for key, value in source.fields() if value and key not in _NOT_OPTIONS}
+
+    def take(key: str) -> Value:
+        return given.pop(key, Value(None, key))
+
+    width, height = _size(take("size"), take("width"), take("height"))
+    negative, fps, frames = take("negative_prompt"), take("fps"), take("num_frames")
+    seed, steps, guidance = take("seed"), take("num_inference_steps"), take("guidance_scale")
+    setup = VideoSetup(
+        prompt=_prompt(take("prompt")),
+        negative_prompt=negative.text(MAX_PROMPT_BYTES) if negative else None,
+        image=_picture(take("image_reference")),
+        width=width,
+        height=height,
+        fps=fps.number(1, _MAX_FPS) if fps else None,
+        num_frames=_whole(frames, 1, 2**40),
+        seconds=_seconds(take("seconds")),
+        seed=_whole(seed, -(2**63), 2**63 - 1),
+        steps=_whole(steps, 1, 2**31),
+        guidance_scale=guidance.number(0, 20) if guidance else None,
+    )
+    options = Value({key: value.raw for key, value in given.items()}, "extra_params")
+    return setup.but(options_json=options.json_object(_MAX_OPTIONS_BYTES))
+
+
+def interaction_in(message: Value) -> Interact:
+    interaction = message["interaction"]
+    named = interaction["event_id"]
+    event_id = named.text(_MAX_EVENT_ID_BYTES) if named else uuid.uuid4().hex
+    if not event_id:
+        raise invalid(named.path, "a string that is not empty")
+    try:
+        parts = _parts(interaction["event"])
+        chunks = _whole(interaction["transition_chunks"], 0, 2**31)
+    except FleetError as error:
+        error.request_id = event_id
+        raise
+    return Interact(event_id, parts, chunks, request_id=event_id)
+
+
+def _parts(event: Value) -> dict[str, bytes]:
+    if negative := event["negative_prompt"]:
+        message = "an interaction cannot change the negative prompt"
+        raise FleetError(Code.INVALID_EVENT, message, negative.path)
+    parts = {"prompt": msgspec.json.encode(_prompt(event["prompt"]))} if event["prompt"] else {}
+    if others := event["multi_modal_data"]:
+        if "prompt" in others:
+            raise invalid(others["prompt"].path, "given as event.prompt")
+        payloads = others.fields(_MAX_MODALITIES)
+        parts |= {name: payload.json_object(MAX_CONTROL_BYTES) for name, payload in payloads}
+    return parts
+
+
+def _prompt(value: Value) -> str:
+    if not (prompt := value.text(MAX_PROMPT_BYTES)).strip():
+        raise invalid(value.path, "a string that is not blank")
+    return prompt
+
+
+def _whole(value: Value, low: int, high: int) -> int | None:
+    if not value:
+        return None
+    raw = int(value.raw) if isinstance(value.raw, float) and value.raw.is_integer() else value.raw
+    if type(raw) is not int or not low <= raw <= high:
+        raise invalid(value.path, f"a whole number from {low} to {high}")
+    return raw
+
+
+def _size(size: Value, width: Value, height: Value) -> tuple[int | None, int | None]:
+    if size:
+        if not (match := _SIZE.fullmatch(size.text())):
+            raise invalid(size.path, "WIDTHxHEIGHT, as in 640x384")
+        width, height = (Value(int(side), f"each side in {size.path}") for side in match.groups())
+    try:
+        return (
+            _whole(width, _MIN_SIDE_PX, MAX_FRAME_SIDE_PX),
+            _whole(height, _MIN_SIDE_PX, MAX_FRAME_SIDE_PX),
+        )
+    except FleetError as error:
+        error.field = size.path if size else error.field
+        raise
+
+
+def _seconds(value: Value) -> float | None:
+    """OpenAI's video API sends it as a string."""
+    if isinstance(value.raw, str) and _DECIMAL.fullmatch(value.raw):
+        value = Value(float(value.raw), value.path)
+    return value.number(0.001, 10**12) if value else None
+
+
+def _picture(reference: Value) -> bytes | None:
+    if not reference:
+        return None
+    url = reference if isinstance(reference.raw, str) else reference["image_url"]
+    if not isinstance(url.raw, str) or "://" in url.raw[:16]:
+        raise invalid(url.path, "the picture itself, as a data: URL; the server fetches nothing")
+    if not (file := from_base64(url.raw, url.path)):
+        raise invalid(url.path, "a picture, and not empty")
+    return file

@@ -1,0 +1,75 @@
+"""The timed interactions that `render --script` plays: one JSON object on each line."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from duplexfleet.errors import SetupError, excerpt
+from duplexfleet_ops.file_client import read_file
+
+_EXAMPLE = '{"at": 2, "prompt": "a storm"}'
+
+
+class _Line(msgspec.Struct, forbid_unknown_fields=True):
+    at: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+    prompt: Annotated[str, msgspec.Meta(pattern=r"\S")] | None = None
+    camera: dict[str, Any] | None = None
+    multi_modal_data: dict[str, dict[str, Any]] = {}
+    transition_chunks: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str  # Its line, which also serves as its event id.
+    at_s: float
+    interaction: dict[str, object]
+
+
+def read_script(path: Path) -> list[Step]:
+    """In order of time."""
+    steps = []
+    # Not `splitlines`: it would also split at separators that JSON allows inside a string.
+    lines = _text_of(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        if line := line.lstrip("\ufeff").strip():  # Files that were joined have a mark each.
+            try:
+                steps.append(_step(f"line {number}", line))
+            except (ValueError, RecursionError, msgspec.ValidationError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+                raise SetupError(
+                    f"{path}, line {number}: {excerpt(cause, 200)}; each line is like {_EXAMPLE}"
+                ) from None
+    return sorted(steps, key=lambda step: step.at_s)
+
+
+def _text_of(path: Path) -> str:
+    data = read_file(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        number = data.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}, line {number}: this is not UTF-8; save it as UTF-8") from None
+
+
+def _step(name: str, text: str) -> Step:
+    raw = json.loads(text, object_pairs_hook=_without_repeats)
+    json.dumps(raw, allow_nan=False, ensure_ascii=False).encode()  # What cannot be sent fails here.
+    line = msgspec.convert(raw, _Line)
+    others = line.multi_modal_data | ({} if line.camera is None else {"camera": line.camera})
+    if line.prompt is None and not others:
+        raise ValueError("a step needs a prompt, a camera or multi_modal_data")
+    event = {"prompt": line.prompt, "multi_modal_data": others or None}
+    interaction: dict[str, object] = {"event_id": name, "event": event}
+    return Step(name, line.at, interaction | {"transition_chunks": line.transition_chunks})
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key} is given twice")
+        fields[key] = value
+    return fields

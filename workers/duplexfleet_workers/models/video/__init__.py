@@ -1,0 +1,1 @@
+"""Video that is steered while it is generated."""

@@ -1,0 +1,85 @@
+"""From what a caller asks for to what it gets: the pipeline's defaults and the server's limits."""
+
+import secrets
+
+import msgspec
+
+from duplexfleet.conversation import Notice
+from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.video.pipeline import VideoPipeline
+from duplexfleet_workers.models.video.settings import VideoSettings
+
+# What only some pipelines read, with the name that a caller knows it by.
+_OPTIONAL = {
+    "negative_prompt": "negative_prompt",
+    "image": "image_reference",
+    "steps": "num_inference_steps",
+    "guidance_scale": "guidance_scale",
+}
+_DEFAULTED = "width", "height", "fps", "negative_prompt", "steps", "guidance_scale"
+
+
+def settle(asked: VideoSetup, pipeline: VideoPipeline, limits: VideoSettings) -> VideoSetup:
+    _check_steps(asked, limits)  # Of any pipeline, so that a client finds out on `preview`.
+    setup = pipeline.complete(_without_unhonoured(asked, pipeline))
+    missing = [name for name in _DEFAULTED if getattr(setup, name) is None]
+    setup = setup.but(**{name: getattr(pipeline.defaults, name) for name in missing})
+    _check_steps(setup, limits)
+    _check_size(setup, pipeline, limits)
+    assert setup.fps is not None
+    frames = _frames(setup, setup.fps, limits)
+    return setup.but(
+        num_frames=frames,
+        seconds=None,
+        seed=secrets.randbits(31) if setup.seed is None else setup.seed % 2**63,
+        chunk_frames=pipeline.chunk_frames,
+        ahead_s=limits.ahead_chunks * pipeline.chunk_frames / setup.fps,
+        modalities=tuple(pipeline.handlers),
+    )
+
+
+def _without_unhonoured(asked: VideoSetup, pipeline: VideoPipeline) -> VideoSetup:
+    options = msgspec.json.decode(asked.options_json)
+    unread = {name for name in _OPTIONAL if getattr(asked, name) is not None} - pipeline.honours
+    names = [_OPTIONAL[name] for name in sorted(unread)]
+    names += [excerpt(key) for key in options if key not in pipeline.honours]
+    kept = {key: value for key, value in options.items() if key in pipeline.honours}
+    return asked.but(
+        **dict.fromkeys(unread),
+        options_json=msgspec.json.encode(kept),
+        notices=tuple(Notice(name, f"{name} has no effect on {pipeline.id}") for name in names),
+    )
+
+
+def _check_steps(setup: VideoSetup, limits: VideoSettings) -> None:
+    if (setup.steps or 0) > limits.max_steps:
+        raise _over(f"{setup.steps} steps", str(limits.max_steps), "num_inference_steps")
+
+
+def _check_size(setup: VideoSetup, pipeline: VideoPipeline, limits: VideoSettings) -> None:
+    width, height = setup.size
+    if width * height > limits.max_pixels:
+        raise _over(f"{width}x{height}", f"{limits.max_pixels} pixels", "size")
+    for name, side in (("width", width), ("height", height)):
+        if side % pipeline.size_step_px:
+            message = f"{name} must be a multiple of {pipeline.size_step_px} for {pipeline.id}"
+            raise FleetError(Code.INVALID_EVENT, message, name)
+
+
+def _frames(setup: VideoSetup, fps: float, limits: VideoSettings) -> int | None:
+    if setup.num_frames is not None:
+        length_s, field = setup.num_frames / fps, "num_frames"
+    elif setup.seconds is not None:
+        length_s, field = setup.seconds, "seconds"
+    elif limits.max_open_ended_s is not None:
+        return max(round(limits.max_open_ended_s * fps), 1)
+    else:
+        return None
+    if length_s > limits.max_length_s:
+        raise _over(f"a video of {length_s:g} s", f"{limits.max_length_s:g} s", field)
+    return max(round(length_s * fps), 1)
+
+
+def _over(asked: str, limit: str, field: str) -> FleetError:
+    return FleetError(Code.LIMIT_EXCEEDED, f"{asked} is over this server's limit of {limit}", field)
