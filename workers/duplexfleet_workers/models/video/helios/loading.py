@@ -1,0 +1,80 @@
+"""From `--model` to a network with its weights in place."""
+
+from pathlib import Path
+
+import diffusers
+import msgspec
+from huggingface_hub import hf_hub_download
+
+from duplexfleet.errors import SetupError, excerpt
+from duplexfleet_workers.models import hub
+from duplexfleet_workers.models.video.helios.network import Network
+from duplexfleet_workers.runtime.settings import TorchSettings
+
+_INDEX = "model_index.json"
+_PLAIN, _PYRAMID = "HeliosPipeline", "HeliosPyramidPipeline"
+
+# By folder: a repository may hold a second transformer, as large, that only training needs.
+_FILES = [
+    _INDEX,
+    "scheduler/*.json",
+    "tokenizer/*.json",
+    "tokenizer/*.model",
+    *(
+        f"{part}/*.{suffix}"
+        for part in ("text_encoder", "transformer", "vae")
+        for suffix in ("json", "safetensors")
+    ),
+]
+
+
+class Variant(msgspec.Struct, frozen=True):
+    """What a checkpoint's index says of it."""
+
+    pipeline_class: str = msgspec.field(name="_class_name")
+    scheduler: tuple[str | None, ...] = ()  # Its library and its class.
+    is_distilled: bool = False
+    is_cfg_zero_star: bool = False
+
+    @property
+    def is_pyramid(self) -> bool:
+        return self.pipeline_class == _PYRAMID
+
+    @property
+    def scheduler_class(self) -> str:
+        return "HeliosDMDScheduler" if self.is_distilled else "HeliosScheduler"
+
+
+def load(name: str, settings: TorchSettings) -> tuple[Variant, Network]:
+    device, dtype = hub.placement(settings)
+    if device.type == "mps":
+        raise SetupError("Helios's schedulers need float64, which mps lacks: use cuda or cpu")
+    variant = _variant_of(name)
+    folder = Path(hub.download(name, files=_FILES))
+    diffusers.utils.logging.set_verbosity(diffusers.utils.logging.CRITICAL)  # It logs, then raises.
+    diffusers.utils.logging.disable_progress_bar()
+    with hub.loading(name, device, dtype):
+        network = Network(folder, variant.scheduler_class, device, dtype)
+        if not variant.is_pyramid and network.stages != 1:
+            raise ValueError(f"it is no pyramid, but its scheduler has {network.stages} stages")
+    return variant, network
+
+
+def _variant_of(name: str) -> Variant:
+    """From the index alone, so that a mistake does not cost a download of the weights."""
+    advice = "give --model a Helios checkpoint in diffusers' layout"
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / _INDEX).is_file():
+        raise SetupError(f"{name} has no {_INDEX}: {advice}")
+    with hub.fetching(name, "--model"):
+        path = folder / _INDEX if folder.is_dir() else Path(hf_hub_download(name, _INDEX))
+        index = path.read_bytes()
+    try:
+        variant = msgspec.json.decode(index, type=Variant)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"cannot read the {_INDEX} of {name} ({error}): {advice}") from error
+    if variant.pipeline_class not in (_PLAIN, _PYRAMID):
+        raise SetupError(f"{name} is a {excerpt(variant.pipeline_class)}: {advice}")
+    if variant.scheduler[1:] != (variant.scheduler_class,):
+        raise SetupError(f"{name} does not use {variant.scheduler_class}: {advice}")
+    return variant

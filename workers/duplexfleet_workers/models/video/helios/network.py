@@ -1,0 +1,137 @@
+"""Helios's text encoder, transformer and VAE. All clips share them, so they keep nothing of any."""
+
+import copy
+import html
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoTokenizer, UMT5EncoderModel
+
+PROMPT_TOKENS = 512
+LATENT_FRAMES = 9  # In a chunk.
+
+# The older a part of the history, the coarser the patches in which the transformer reads it.
+_LONG_FRAMES, _MID_FRAMES, _SHORT_FRAMES = 16, 2, 1
+HISTORY_FRAMES = _LONG_FRAMES + _MID_FRAMES + _SHORT_FRAMES
+
+# Helios's own pipeline straightens quotes and narrows full-width punctuation before it tokenises.
+_PLAIN_FORMS = {
+    **dict.fromkeys(range(0x2018, 0x201C), "'"),
+    **dict.fromkeys(range(0x201C, 0x2020), '"'),
+    **{0xFF01 + n: chr(0x21 + n) for n in range(94)},
+}
+
+
+class Network:
+    """Latents are 1 by channels by frames by height by width, and are normalised."""
+
+    def __init__(
+        self, folder: Path, scheduler_class: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self._scheduler = getattr(diffusers, scheduler_class).from_pretrained(
+            folder / "scheduler", local_files_only=True
+        )
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            folder / "tokenizer", local_files_only=True, trust_remote_code=False
+        )
+        self._text = _load(UMT5EncoderModel, folder / "text_encoder", device, dtype)
+        self._transformer = _load(
+            diffusers.HeliosTransformer3DModel, folder / "transformer", device, dtype
+        )
+        # In half precision its pictures are worse.
+        self._vae = _load(diffusers.AutoencoderKLWan, folder / "vae", device, torch.float32)
+
+        vae = self._vae.config
+        self._mean = torch.tensor(vae.latents_mean, device=device).view(-1, 1, 1, 1)
+        self._scale = 1 / torch.tensor(vae.latents_std, device=device).view(-1, 1, 1, 1)
+        self.channels: int = vae.z_dim
+        self.latent_px: int = vae.scale_factor_spatial
+        self.chunk_frames: int = (LATENT_FRAMES - 1) * vae.scale_factor_temporal + 1
+        self.patch: tuple[int, ...] = tuple(self._transformer.config.patch_size)
+        self.stages: int = self._scheduler.config.stages
+
+    def new_scheduler(self) -> Any:
+        """A scheduler counts its steps and remembers their results, so it cannot be shared."""
+        return copy.deepcopy(self._scheduler)
+
+    def encode_text(self, text: str) -> NDArray[np.float32]:
+        """Tokens by features. A long text is cut short."""
+        plain = html.unescape(html.unescape(text)).translate(_PLAIN_FORMS)
+        plain = " ".join(unicodedata.normalize("NFC", plain).split())
+        # The padding is masked, but without it the sums would round otherwise than in diffusers.
+        tokens = self._tokenizer(
+            plain,
+            padding="max_length",
+            truncation=True,
+            max_length=PROMPT_TOKENS,
+            return_tensors="pt",
+        ).to(self.device)
+        states = self._text(tokens.input_ids, tokens.attention_mask).last_hidden_state
+        rows: NDArray[np.float32] = states[tokens.attention_mask.bool()].float().cpu().numpy()
+        return rows
+
+    def padded(self, rows: NDArray[np.float32]) -> Tensor:
+        """The transformer attends to the rows of zeros too, so their number matters."""
+        full = np.pad(rows, ((0, PROMPT_TOKENS - len(rows)), (0, 0)))
+        return torch.from_numpy(full)[None].to(self.device, self.dtype)
+
+    def flow(
+        self, latents: Tensor, timestep: Tensor, prompt: Tensor, anchor: Tensor, history: Tensor
+    ) -> Tensor:
+        """One pass of the transformer. Every chunk has the same positions, however late it is."""
+        parts = [_LONG_FRAMES, _MID_FRAMES, _SHORT_FRAMES]
+        long, mid, short = history.split(parts, dim=2)
+        positions = torch.arange(1 + HISTORY_FRAMES + LATENT_FRAMES)[None]
+        anchor_at, long_at, mid_at, short_at, chunk_at = positions.split(
+            [1, *parts, LATENT_FRAMES], dim=1
+        )
+        flow: Tensor = self._transformer(
+            latents.to(self.dtype),
+            timestep[None],
+            prompt,
+            indices_hidden_states=chunk_at,
+            latents_history_long=long,
+            indices_latents_history_long=long_at,
+            latents_history_mid=mid,
+            indices_latents_history_mid=mid_at,
+            latents_history_short=torch.cat([anchor, short], dim=2),
+            indices_latents_history_short=torch.cat([anchor_at, short_at], dim=1),
+        ).sample
+        return flow
+
+    def encode_still(
+        self, picture: NDArray[np.uint8], frames: int, random: torch.Generator
+    ) -> Tensor:
+        """The last latent frame of a video that shows only this picture."""
+        pixels = torch.tensor(picture, device=self.device).permute(2, 0, 1) / 255 * 2 - 1
+        video = pixels[None, :, None].repeat(1, 1, frames, 1, 1)
+        latents: Tensor = self._vae.encode(video).latent_dist.sample(random)
+        return (latents[:, :, -1:] - self._mean) * self._scale
+
+    def decode(self, latents: Tensor) -> NDArray[np.uint8]:
+        """Frames by height by width by RGB."""
+        video: Tensor = self._vae.decode(latents.float() / self._scale + self._mean).sample[0]
+        levels = ((video / 2 + 0.5) * 255).round().to(torch.uint8)
+        return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
+
+
+def _load(model_class: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    only = {"use_safetensors": True, "local_files_only": True}
+    try:
+        model, report = model_class.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, **only
+        )
+    except SafetensorError as error:
+        raise ValueError(f"its {folder.name} is damaged ({error})") from error
+    if missing := report["missing_keys"]:  # They would be left random, with only a warning.
+        raise ValueError(f"its {folder.name} lacks weights, such as {min(missing)}")
+    # Frozen weights need no `no_grad` block, which would stay in force across a `yield`.
+    return model.requires_grad_(False).eval().to(device)

@@ -1,0 +1,106 @@
+"""Helios behind the video kind's seam."""
+
+from collections.abc import Generator
+
+import numpy as np
+from PIL import Image
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.video.helios.chunks import ChunkLoop
+from duplexfleet_workers.models.video.helios.denoising import Recipe
+from duplexfleet_workers.models.video.helios.loading import load
+from duplexfleet_workers.models.video.helios.network import LATENT_FRAMES
+from duplexfleet_workers.models.video.helios.options import Options, option_names, read_options
+from duplexfleet_workers.models.video.helios.past import Past
+from duplexfleet_workers.models.video.interaction.prompt import PromptHandler, Rows
+from duplexfleet_workers.models.video.pipeline import Clip, Conditions, Frames, VideoPipeline
+from duplexfleet_workers.models.video.settings import GPU_DEFAULT, VideoSettings
+
+_FIELDS = frozenset({"negative_prompt", "image", "steps", "guidance_scale"})
+
+
+class HeliosClip(Clip):
+    def __init__(self, loop: ChunkLoop, first_prompt: Rows) -> None:
+        self._loop = loop
+        self._first_prompt = first_prompt
+
+    def generate(self, conditions: Conditions) -> Generator[None, None, Frames]:
+        return self._loop.next_chunk(conditions.get("prompt", self._first_prompt))
+
+    def checkpoint(self) -> bytes:
+        return self._loop.past.to_bytes()
+
+    def restore(self, checkpoint: bytes) -> None:
+        try:
+            self._loop.past = Past.from_bytes(checkpoint, like=self._loop.past)
+        except ValueError as error:
+            raise FleetError(Code.MODEL_ERROR, f"this worker cannot read {error}") from error
+
+
+class HeliosVideoPipeline(VideoPipeline):
+    latent_frames = LATENT_FRAMES
+    default_slots = 1  # One video takes all of an H100, even with the distilled checkpoint.
+
+    def __init__(self, settings: VideoSettings) -> None:
+        self.id = settings.model or GPU_DEFAULT
+        self._variant, self._network = variant, network = load(self.id, settings)
+        self.description = "Helios Pyramid" if variant.is_pyramid else "Helios"
+        self.handlers = {"prompt": PromptHandler(network.encode_text)}
+        self.honours = _FIELDS | option_names(variant)
+        self.chunk_frames = network.chunk_frames
+        # The coarsest stage must still be made of whole patches.
+        self.size_step_px = network.latent_px * max(network.patch[1:]) * 2 ** (network.stages - 1)
+        steps = 2 if variant.is_distilled else 20 if variant.is_pyramid else 50
+        self.defaults = VideoSetup(
+            width=640,
+            height=384,
+            fps=24.0,
+            steps=min(steps, settings.max_steps),
+            guidance_scale=1.0 if variant.is_distilled else 5.0,
+        )
+
+    def complete(self, setup: VideoSetup) -> VideoSetup:
+        """`steps` is per stage. A list of them takes its place, and the largest is reported."""
+        stage_steps = self._options(setup).pyramid_num_inference_steps_list
+        steps = max(stage_steps) if stage_steps else setup.steps
+        return setup.but(steps=steps or self.defaults.steps)
+
+    def open(self, setup: VideoSetup, picture: Image.Image | None) -> Clip:
+        assert setup.width is not None
+        assert setup.height is not None
+        assert setup.seed is not None
+        options = self._options(setup)
+        loop = ChunkLoop(
+            self._network,
+            self._recipe(setup, options),
+            width_px=setup.width,
+            height_px=setup.height,
+            seed=setup.seed,
+            negative_prompt=setup.negative_prompt or "",
+            anchors_on_second_chunk=options.is_skip_first_chunk,
+        )
+        if picture is not None:
+            size = setup.width, setup.height
+            pixels = np.asarray(picture.convert("RGB").resize(size, Image.Resampling.LANCZOS))
+            loop.start_from(pixels, options.sigmas if options.add_noise_to_image_latents else None)
+        return HeliosClip(loop, self._network.encode_text(setup.prompt))
+
+    def _options(self, setup: VideoSetup) -> Options:
+        return read_options(setup.options_json, self._variant, self._network.stages)
+
+    def _recipe(self, setup: VideoSetup, options: Options) -> Recipe:
+        assert setup.steps is not None
+        assert setup.guidance_scale is not None
+        variant, asked = self._variant, options.use_cfg_zero_star
+        is_zero_star = variant.is_cfg_zero_star if asked is None else asked
+        stage_steps = options.pyramid_num_inference_steps_list
+        return Recipe(
+            stage_steps=stage_steps or (setup.steps,) * self._network.stages,
+            is_pyramid=variant.is_pyramid,
+            is_distilled=variant.is_distilled,
+            doubles_first_chunk=variant.is_distilled and options.is_amplify_first_chunk,
+            guidance_scale=setup.guidance_scale,
+            fits_negative=is_zero_star,
+            idle_steps=options.zero_steps + 1 if is_zero_star and options.use_zero_init else 0,
+        )
