@@ -1,4 +1,4 @@
-"""What every model must do. A new model adds a row to `CASES`."""
+"""What every model must do. A new model adds a row to `CASES`, or to `UNPROMPTED`."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from duplexfleet.events import (
     ClearAudio,
     Commit,
     CreateItem,
+    Interact,
     PlaybackAck,
     Prime,
     Respond,
@@ -21,14 +22,17 @@ from duplexfleet.events import (
 )
 from duplexfleet_workers.models.echo.model import EchoModel
 from duplexfleet_workers.models.lockstep.model import LockstepModel
+from duplexfleet_workers.models.video.model import VideoModel
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from duplexfleet_workers.models.voice.model import VoiceModel
 from examples.shouter import Shouter
+from tests.support import tiny_helios
 from tests.support.footage import plain, saved, word
 from tests.support.llm_servers import SMOL_LM
 from tests.support.offline import assert_well_formed, call, loaded
 from tests.support.tiny_mage import write_checkpoint
+from tests.support.video import chunks_in
 
 
 @dataclass
@@ -115,3 +119,51 @@ async def test_contract(name, tmp_path):
             assert_well_formed(session.output)
         assert all(type(key) is str and type(part) is bytes for key, part in checkpoint.items())
         assert await said(*prompt, checkpoint=checkpoint) == alone
+
+
+# Models that need no input to run: their settings, and two inputs that change their course.
+PROMPTS = tuple(Interact("a", {"prompt": text}) for text in (b'"red fox"', b'"blue sea"'))
+UNPROMPTED = {
+    "preview": ({"model": "preview"}, PROMPTS),
+    "helios": ({"device": "cpu"}, PROMPTS),
+    "dimmer": (
+        {"adapter": "examples.dimmer:Dimmer"},
+        tuple(Interact("a", {"light": b'{"level":%d}' % level}) for level in (0, 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNPROMPTED)
+async def test_contract_of_a_model_that_runs_unprompted(name, tmp_path):
+    settings, (steer, other_steer) = UNPROMPTED[name]
+    folder = {"model": tiny_helios.write_checkpoint(tmp_path)} if name == "helios" else {}
+    setup = {"prompt": "a cat", "width": 64, "height": 64, "steps": 2, "num_frames": 40, "seed": 1}
+
+    async def made(*events, checkpoint=None, **changes):
+        async with call(model, checkpoint, **setup | changes) as session:
+            await session.feed(*events)
+            await session.start()
+            await session.session.complete_responses()
+        assert_well_formed(session.output)
+        return [(chunk.index, chunk.data, chunk.active) for chunk in chunks_in(session.output)]
+
+    async with loaded(VideoModel, ahead_chunks=100, **settings, **folder) as model:
+        await model.warm_up()
+
+        # Callers who take turns get what each would get alone.
+        alone = await made(steer)
+        together = await asyncio.gather(made(other_steer), made(steer))
+        assert together[0] != together[1] == alone
+
+        # A cancel ends it, and a checkpoint carries it elsewhere, whatever is asked for there.
+        async with call(model, **setup) as session:
+            await session.feed(steer)
+            running = session.start()
+            while not chunks_in(session.output):
+                await asyncio.sleep(0)  # Any longer, and a short video might be over.
+            session.session.cancel_responses("client")
+            await running
+            checkpoint, sent = session.adapter.checkpoint(), len(chunks_in(session.output))
+            assert_well_formed(session.output)
+        assert all(type(key) is str and type(part) is bytes for key, part in checkpoint.items())
+        assert await made(checkpoint=checkpoint, seed=2) == alone[sent:] != []

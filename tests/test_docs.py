@@ -9,11 +9,13 @@ from duplexfleet.errors import Code
 from duplexfleet.plane.keys import LAYOUT
 from duplexfleet.settings import flag_name
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops.commands.render import RenderSettings
 from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
 from duplexfleet_ops.launch.fleet import LaunchSettings
 from duplexfleet_workers import api, lockstep
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
+from duplexfleet_workers.models.video.settings import VideoSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
@@ -24,7 +26,9 @@ SETTINGS = (
     LockstepSettings,
     GatewaySettings,
     LaunchSettings,
+    RenderSettings,
     TalkSettings,
+    VideoSettings,
     VisionSettings,
     VoiceSettings,
     WatchSettings,

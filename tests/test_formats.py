@@ -15,11 +15,14 @@ from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.plane import registry
 from duplexfleet.plane.admission import admit
 from duplexfleet.plane.channel import Lease
+from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.video.model import VideoModel
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from tests.fleet.test_plane import linked
 from tests.support.footage import plain, saved
 from tests.support.offline import call, loaded
+from tests.support.video import chunks_in
 
 SAMPLES = Path(__file__).with_name("samples")
 EVENTS_V1 = [
@@ -81,6 +84,30 @@ CONVERSATION_V1 = [
 ]
 LOCKSTEP = LockstepSetup("v.pt", "p", False, e.AudioFormat("pcm_s16le", 8000), 0.1, 2, 0.3, 4, 5, 6)
 LOCKSTEP_V1 = [e.Open("call", LOCKSTEP), e.Prime("v.pt", "p"), e.Priming(), e.Primed(LOCKSTEP)]
+VIDEO = VideoSetup(
+    "p",
+    "n",
+    b"file",
+    64,
+    32,
+    12.5,
+    9,
+    1.5,
+    7,
+    2,
+    5.0,
+    b'{"a":1}',
+    12,
+    0.75,
+    ("prompt",),
+    CHANGE.notices,
+)
+VIDEO_V1 = [
+    e.Open("video", VIDEO),
+    e.Interact("a", {"prompt": b'"p"'}, 2, request_id="a"),
+    e.InteractionQueued("a", 0.25, 1),
+    e.Delta(1, e.VideoChunk(1, b"moof", 12, 0.5, ("a",), ("b",), ("c",))),
+]
 
 
 def sample(name):
@@ -92,7 +119,8 @@ def test_version_1_envelopes_open_and_every_event_has_a_sample():
     assert list(map(unpacker.feed, sample("envelopes-v1.msgpack"))) == EVENTS_V1
     assert list(map(unpacker.feed, sample("envelopes-conversation-v1.msgpack"))) == CONVERSATION_V1
     assert list(map(unpacker.feed, sample("envelopes-lockstep-v1.msgpack"))) == LOCKSTEP_V1
-    assert set(map(type, EVENTS_V1 + CONVERSATION_V1 + LOCKSTEP_V1)) == set(
+    assert list(map(unpacker.feed, sample("envelopes-video-v1.msgpack"))) == VIDEO_V1
+    assert set(map(type, EVENTS_V1 + CONVERSATION_V1 + LOCKSTEP_V1 + VIDEO_V1)) == set(
         typing.get_args(e.Input | e.Output)
     )
 
@@ -138,3 +166,18 @@ async def test_a_version_1_checkpoint_of_smolvlm_keeps_the_known_scene():
     ):
         assert await session.settle(e.Visual("image", saved(plain("red")))) == []
         assert len(await session.settle(e.Visual("image", saved(plain("blue"))))) == 1
+
+
+async def test_a_version_1_checkpoint_of_a_video_goes_on_in_mid_transition():
+    async with (
+        loaded(VideoModel, model="preview", ahead_chunks=9) as model,
+        call(model, sample("video-v1.msgpack"), prompt="another") as session,
+    ):
+        with pytest.raises(FleetError, match="has been used"):
+            await session.feed(e.Interact("p", {"prompt": b'"red"'}))
+        await session.start()
+    assert [(c.index, c.frames, c.started, c.completed) for c in chunks_in(session.output)] == [
+        (1, 12, (), ("t",)),
+        (2, 6, ("v",), ("p",)),
+        (3, 0, (), ()),
+    ]

@@ -15,7 +15,7 @@ _EXAMPLE = '{"at": 2, "prompt": "a storm"}'
 
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
     at: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-    prompt: Annotated[str, msgspec.Meta(pattern=r"\S")] | None = None
+    prompt: str | None = None
     camera: dict[str, Any] | None = None
     multi_modal_data: dict[str, dict[str, Any]] = {}
     transition_chunks: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -38,7 +38,9 @@ def read_script(path: Path) -> list[Step]:
             try:
                 steps.append(_step(f"line {number}", line))
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+                cause = str(error)
+                if isinstance(error, json.JSONDecodeError):
+                    cause = f"not one JSON object ({error.msg}, column {error.colno})"
                 raise SetupError(
                     f"{path}, line {number}: {excerpt(cause, 200)}; each line is like {_EXAMPLE}"
                 ) from None
@@ -57,8 +59,10 @@ def _text_of(path: Path) -> str:
 def _step(name: str, text: str) -> Step:
     raw = json.loads(text, object_pairs_hook=_without_repeats)
     json.dumps(raw, allow_nan=False, ensure_ascii=False).encode()  # What cannot be sent fails here.
-    line = msgspec.convert(raw, _Line)
+    line = msgspec.convert(raw, _Line, strict=False)
     others = line.multi_modal_data | ({} if line.camera is None else {"camera": line.camera})
+    if line.prompt is not None and not line.prompt.strip():
+        raise ValueError("the prompt is blank")
     if line.prompt is None and not others:
         raise ValueError("a step needs a prompt, a camera or multi_modal_data")
     event = {"prompt": line.prompt, "multi_modal_data": others or None}

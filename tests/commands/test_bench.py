@@ -17,6 +17,16 @@ def test_plane_reports_each_process():
     assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["p99"]
 
 
+def test_video_times_interactions_and_watches_each_process():
+    small = "--model preview --size 64x64 --seconds 4 --starts 1 --chunks 10"
+    result = run("bench", "video", *small.split(), "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert 0 < report["to_affected_chunk_ms"]["max"] <= report["to_its_playback_ms"]["max"] + 1
+    for process in ("worker", "gateway", "redis"):
+        assert list(report[f"{process}_memory_mib"]) == ["chunk 1", "chunk 5", "chunk 10"]
+
+
 def test_the_tally_sees_each_kind_of_fault():
     caller = Caller(None, [0.0] * 5, b"", arrivals=[(number, 0.0) for number in (0, 2, 1, 1, 4)])
     assert tally([caller]) == {"sent": 5, "lost": 1, "repeated": 1, "reordered": 1}

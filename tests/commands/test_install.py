@@ -58,6 +58,9 @@ async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_pa
         assert "torch" not in must(pip, "list")
         (line,) = run("up", "vision", command=command, cwd=home).stderr.splitlines()
         assert "pip install '.[vision]'" in line
+        with up("video") as launcher:
+            rendering = ["a lake", "--seconds", 0.5, "--url", url_of(launcher)]
+            assert run("render", *rendering, command=command, cwd=home).returncode == 0
         with up() as launcher:
             async with connect(url_of(launcher), model="echo") as session:
                 await session.send_text("no torch")

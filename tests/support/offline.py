@@ -61,6 +61,10 @@ class Call:
     def __init__(self, session, adapter, output):
         self.session, self.adapter, self.output = session, adapter, output
 
+    def start(self):
+        """Begin the adapter's own work, and return the task that ends with it."""
+        return self.session.spawn(self.adapter.run())
+
     async def feed(self, *events):
         for event in events:
             await self.adapter.handle(event)

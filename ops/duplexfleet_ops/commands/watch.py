@@ -10,7 +10,6 @@ from typing import TextIO
 
 import uvloop
 from pydantic import Field
-from rich.console import Console
 from rich.progress import Progress
 
 from duplexfleet.client import ClientSession, connect
@@ -18,7 +17,7 @@ from duplexfleet.errors import FleetError, SetupError
 from duplexfleet.events import Delta, Error, ResponseEnded, Text
 from duplexfleet.tasks import running, see_through
 from duplexfleet_ops import flags, footage
-from duplexfleet_ops.file_client import ClientSettings, read_file
+from duplexfleet_ops.file_client import CONSOLE, ClientSettings, read_file
 
 _DESCRIBE = "Describe what you see."
 
@@ -64,13 +63,12 @@ class Viewing:
     def __init__(self, settings: WatchSettings, file: TextIO | None) -> None:
         self._settings = settings
         self._file = file
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         # A terminal that shows the text as it streams has no line to spare for a bar.
         self._progress = Progress(
-            console=self._console,
+            console=CONSOLE,
             transient=True,
             redirect_stdout=False,
-            disable=not self._console.is_terminal or (file is None and sys.stdout.isatty()),
+            disable=not CONSOLE.is_terminal or (file is None and sys.stdout.isatty()),
         )
         self._has_spoken = False
 
@@ -81,7 +79,7 @@ class Viewing:
             None if picture or not settings.ask else await asyncio.to_thread(footage.summary, data)
         )
         async with connect(settings.url, model=settings.model, token=settings.token) as session:
-            self._console.print(f"Watching with {session.opened.model}...")
+            CONSOLE.print(f"Watching with {session.opened.model}...")
             if picture or clip:
                 # Asked first, so that the answer comes before any remark on the same window.
                 await session.send_text(settings.ask or _DESCRIBE)
@@ -93,7 +91,7 @@ class Viewing:
                 async with running(self._play(session, data)):
                     await self._write_responses(session, only_first=False)
         if not self._has_spoken:
-            self._console.print("The model found nothing to remark on. Use --ask to question it.")
+            CONSOLE.print("The model found nothing to remark on. Use --ask to question it.")
 
     async def _play(self, session: ClientSession, data: bytes) -> None:
         loop = asyncio.get_running_loop()

@@ -43,8 +43,9 @@ def _without_unhonoured(asked: VideoSetup, pipeline: VideoPipeline) -> VideoSetu
     options = msgspec.json.decode(asked.options_json)
     unread = {name for name in _OPTIONAL if getattr(asked, name) is not None} - pipeline.honours
     names = [_OPTIONAL[name] for name in sorted(unread)]
-    names += [excerpt(key) for key in options if key not in pipeline.honours]
-    kept = {key: value for key, value in options.items() if key in pipeline.honours}
+    known = pipeline.honours.difference(_OPTIONAL)
+    kept = {key: value for key, value in options.items() if key in known}
+    names += [excerpt(key) for key in options if key not in kept]
     return asked.but(
         **dict.fromkeys(unread),
         options_json=msgspec.json.encode(kept),

@@ -34,6 +34,7 @@ class _Track(Struct, Generic[Command, State], frozen=True):
     state: State  # After the last chunk that has ended.
     taken: tuple[Arrival[Command], ...] = ()  # By the chunk in progress.
     waiting: tuple[Arrival[Command], ...] = ()
+    is_new: bool = False  # It was started after the chunk in progress was begun.
 
 
 class _Timeline(Struct, frozen=True):
@@ -117,7 +118,9 @@ class Coordinator:
     def accept(self, prepared: Prepared, arrived_at_s: float) -> int:
         """Queue the event that was planned last, and return the chunk that it will start in."""
         event = prepared.event
-        self._tracks |= {name: _Track(state) for name, state in prepared.first_states.items()}
+        self._tracks |= {
+            name: _Track(state, is_new=True) for name, state in prepared.first_states.items()
+        }
         for modality, command in prepared.commands.items():
             track = self._tracks[modality]
             arrival = Arrival(event.event_id, arrived_at_s, event.transition_chunks, command)
@@ -138,7 +141,7 @@ class Coordinator:
         advances = {
             modality: handler.advance(track.state, track.taken, boundary)
             for modality, handler in self._handlers.items()
-            if (track := self._tracks.get(modality))
+            if (track := self._tracks.get(modality)) and not track.is_new
         }
         return Cue(
             self._timeline.chunks_done,
