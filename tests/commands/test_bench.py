@@ -24,7 +24,7 @@ def test_video_times_interactions_and_watches_each_process():
     report = json.loads(result.stdout)
     assert 0 < report["to_affected_chunk_ms"]["max"] <= report["to_its_playback_ms"]["max"] + 1
     for process in ("worker", "gateway", "redis"):
-        assert list(report[f"{process}_memory_mib"]) == ["chunk 1", "chunk 5", "chunk 10"]
+        assert [mib > 0 for mib in report[f"{process}_mib_by_tenth"]] == [True] * 10
 
 
 def test_the_tally_sees_each_kind_of_fault():

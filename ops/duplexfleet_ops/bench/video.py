@@ -129,17 +129,18 @@ async def _view(fleet: LocalFleet, settings: VideoBenchSettings, seed: int) -> _
 async def _long_run(fleet: LocalFleet, settings: VideoBenchSettings) -> Report:
     """One open-ended video, with an interaction for every chunk."""
     processes = {child.label: psutil.Process(child.pid) for child in fleet.children}
-    marks = settings.chunks // 10, settings.chunks // 2, settings.chunks
-    memory: dict[str, dict[str, float]] = {label: {} for label in processes}
+    tenths = {settings.chunks * tenth // 10 for tenth in range(1, 11)}
+    memory: dict[str, list[int]] = {label: [] for label in processes}
     chance, began_at = random.Random(0), monotonic()
     async with video_call(fleet.url, None, prompt=_PROMPT, size=settings.size) as call:
         for chunk in range(1, settings.chunks + 1):
             await _interact(call, f"e{chunk}", chance)
             while not (await call.receive()).num_frames:
                 pass
-            for label, process in processes.items() if chunk in marks else ():
-                memory[label][f"chunk {chunk}"] = round(process.memory_info().rss / MIB, 1)
+            for label, process in processes.items() if chunk in tenths else ():
+                memory[label].append(round(process.memory_info().rss / MIB))
     speed = settings.chunks * call.config.chunk_s / (monotonic() - began_at)
     return {"unpaced_times_real_time": round(speed, 2)} | {
-        f"{'worker' if label == 'video' else label}_memory_mib": at for label, at in memory.items()
+        f"{'worker' if label == 'video' else label}_mib_by_tenth": mib
+        for label, mib in memory.items()
     }

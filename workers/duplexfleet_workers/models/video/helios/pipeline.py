@@ -67,21 +67,19 @@ class HeliosVideoPipeline(VideoPipeline):
         return setup.but(steps=steps or self.defaults.steps)
 
     def open(self, setup: VideoSetup, picture: Image.Image | None) -> Clip:
-        assert setup.width is not None
-        assert setup.height is not None
+        width_px, height_px = size = setup.size
         assert setup.seed is not None
         options = self._options(setup)
         loop = ChunkLoop(
             self._network,
             self._recipe(setup, options),
-            width_px=setup.width,
-            height_px=setup.height,
+            width_px=width_px,
+            height_px=height_px,
             seed=setup.seed,
             negative_prompt=setup.negative_prompt or "",
             anchors_on_second_chunk=options.is_skip_first_chunk,
         )
         if picture is not None:
-            size = setup.width, setup.height
             pixels = np.asarray(picture.convert("RGB").resize(size, Image.Resampling.LANCZOS))
             loop.start_from(pixels, options.sigmas if options.add_noise_to_image_latents else None)
         return HeliosClip(loop, self._network.encode_text(setup.prompt))
