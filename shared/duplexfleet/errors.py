@@ -10,9 +10,12 @@ class Code(StrEnum):
     AT_CAPACITY = "at_capacity"
     DUPLICATE_SESSION = "duplicate_session"
     CONFIG_TIMEOUT = "config_timeout"
+    INVALID_RESUME_TOKEN = "invalid_resume_token"
     INVALID_SESSION_ID = "invalid_session_id"
+    INVALID_SESSION_RESUME = "invalid_session_resume"
     MODEL_NOT_FOUND = "model_not_found"
     NO_WORKER = "no_worker"
+    SESSION_RESUME_EXPIRED = "session_resume_expired"
     UNAUTHORIZED = "unauthorized"
 
     # One event or response failed, and the session goes on.
@@ -46,6 +49,8 @@ class Code(StrEnum):
     INTERNAL_ERROR = "internal_error"
     MODEL_ERROR = "model_error"
     REDIS_UNAVAILABLE = "redis_unavailable"
+    SESSION_CRASHED = "session_crashed"
+    SESSION_REPLACED = "session_replaced"
     SHUTTING_DOWN = "shutting_down"
     SLOW_CLIENT = "slow_client"
     STALL_TIMEOUT = "stall_timeout"
@@ -54,6 +59,7 @@ class Code(StrEnum):
 
 SERVERS_FAULT = frozenset(
     {Code.AT_CAPACITY, Code.NO_WORKER, Code.REDIS_UNAVAILABLE, Code.SHUTTING_DOWN}
+    | {Code.SESSION_CRASHED}
     | {Code.INTERNAL_ERROR, Code.MODEL_ERROR, Code.RESPONSE_FAILED, Code.WORKER_LOST}
 )
 

@@ -218,6 +218,7 @@ class Delta(Event, frozen=True):
 
 
 ResponseStatus = Literal["completed", "cancelled", "failed"]
+MOVED = "moved"  # The reason for cancelling a response that the next worker makes again.
 
 
 class ResponseEnded(Event, frozen=True):

@@ -14,6 +14,9 @@ class Recorder(list):
 
     post = list.append
 
+    def hold(self):
+        pass
+
     async def room(self):
         pass
 

@@ -14,8 +14,9 @@ from duplexfleet_workers.models.vision.viewer import Decision
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.seam import AudioSpec, Meter, ReplyModel
 from duplexfleet_workers.runtime.batching import Batcher, ModelThread
+from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, Model, ModelSpec
-from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
 
 __all__ = [

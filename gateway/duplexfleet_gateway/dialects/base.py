@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from duplexfleet.errors import Code
@@ -10,6 +10,9 @@ from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
 from duplexfleet.plane.channel import Lease
 from duplexfleet_gateway.connection import Connection, Frame
+from duplexfleet_gateway.dialects.fields import as_json
+
+YES, NO = ("1", "true", "on"), ("0", "false", "off")
 
 _REFUSED = 4429, "session unavailable"
 _INTERNAL_ERROR = 1011
@@ -24,6 +27,14 @@ _CLOSE_CODES: dict[str, int] = {
 class Admission:
     lease: Lease
     opening: Open
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """A client's wish to go on with a session, of which it has had `last_seq` frames."""
+
+    token: str
+    last_seq: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ class Dialect(ABC):
     greets_at: type[Output] = Opened  # Replies and complaints about input wait for it.
 
     @abstractmethod
-    async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
+    async def negotiate(self, connection: Connection, admit: Admit) -> Admission | Resumption:
         """Learn what the client wants: from its URL or, where it speaks first, from frames."""
 
     @abstractmethod
@@ -57,6 +68,28 @@ class Dialect(ABC):
     @abstractmethod
     def encode(self, event: Output) -> Iterable[Frame]:
         """Yields nothing for an event that the protocol has no word for."""
+
+    # For a client that can resume on another gateway. Every text frame must be a JSON object.
+
+    def checkpoint(self) -> bytes:
+        """All that a new instance needs to go on exactly where this one is. It is taken between
+        two events, about as often as there are frames, so it has to be cheap."""
+        raise NotImplementedError
+
+    def restore(self, state: bytes) -> None:
+        """In place of `negotiate`, or after one that returned a `Resumption`."""
+        raise NotImplementedError
+
+    def is_resumable(self, query: Mapping[str, str]) -> bool:
+        return query.get("resume", "").lower() in YES
+
+    def offer_resume(self, token: str, hold_s: float) -> Iterable[Frame]:
+        """Called once, on admission, before any event."""
+        yield as_json({"type": "session.resumable", "resume_token": token, "hold_seconds": hold_s})
+
+    def resumed(self, token: str) -> dict[str, object]:
+        """The first message on a new connection. It is called after `restore`."""
+        return {"type": "session.resumed", "resume_token": token}
 
     def close_frame(self, error: Error | None, admitted: bool) -> tuple[int, str]:
         """The WebSocket close code and reason."""

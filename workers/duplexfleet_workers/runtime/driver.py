@@ -176,5 +176,8 @@ class _GreetingFirst:
         else:
             self._early.append(event)
 
+    def hold(self) -> None:
+        pass
+
     async def room(self) -> None:
         await self._channel.room()

@@ -1,8 +1,9 @@
 """The seam between the runtime and a model. `docs/models.md` shows how to write one."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -67,15 +68,23 @@ class Adapter(ABC):
     async def finish(self) -> None:
         """No more input will come: start or await what is still due."""
 
-    async def pause(self) -> None:
-        """The session is about to move on purpose: gather what makes its checkpoint exact."""
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """The checkpoint of a planned move is taken inside this block: gather what makes it exact.
+        Afterwards the session goes on here, until the next worker is ready."""
+        yield
 
     def checkpoint(self) -> Checkpoint:
-        """The logical state after the inputs handled so far. It holds no caches."""
+        """The logical state, with no caches. It is asked for often, and only changes are stored.
+
+        It may be called at any wait. An input whose `handle` has not returned is handed over
+        again after a move, so it must not be in the state yet: but see `Session.pieces`.
+        """
         return {}
 
     async def restore(self, checkpoint: Checkpoint) -> None:
-        """Take up the state of another adapter. Called before any input."""
+        """Take up the state of another adapter, and return when ready to go on at full speed.
+        Called before any input, while that adapter may still be serving the caller."""
 
     async def close(self) -> None:
         """Release what the session held. Its tasks and responses have stopped by now."""

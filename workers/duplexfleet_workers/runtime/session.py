@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from msgspec import json
+from msgspec import Struct
 
-from duplexfleet.conversation import Summary
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
+    MOVED,
     Announcement,
     AnySetup,
     Content,
-    Custom,
     Delta,
     Dropped,
     Error,
@@ -25,6 +24,7 @@ from duplexfleet.events import (
     ResponseStatus,
 )
 from duplexfleet.tasks import see_through, stop
+from duplexfleet_workers.runtime.response import LastWords, Outlet, Repeats, Reporter, Response
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,18 @@ T = TypeVar("T")
 THREADS_PER_SESSION = 3
 
 
-class Outlet(Protocol):
-    """Where output goes: in a worker, the session's channel."""
+class _OpenResponse(Struct, frozen=True):
+    index: int
+    repeats: tuple[bool, ...] | None  # Only if it goes on after a move.
+    last_words: LastWords
 
-    def post(self, event: Output) -> None: ...
 
-    async def room(self) -> None: ...
+class SessionState(Struct, frozen=True):
+    """The session's part of a checkpoint."""
+
+    latest_index: int
+    responses: tuple[_OpenResponse, ...]
+    progress: int
 
 
 def explain(error: Exception, session_id: str, code: Code, failure: str) -> Error:
@@ -49,63 +55,6 @@ def explain(error: Exception, session_id: str, code: Code, failure: str) -> Erro
     return Error(code, f"{failure}: {type(error).__name__} (the worker's log has the details)")
 
 
-class Reporter:
-    """Follows one response. It is called as each thing happens, with no wait in between, so what
-    it records and announces is exactly what the caller gets, wherever a cancel lands."""
-
-    def started(self, index: int) -> Summary | None:
-        return None
-
-    def sending(self, content: Content) -> None:
-        pass
-
-    def ended(self, status: ResponseStatus) -> Summary | None:
-        return None
-
-
-class Response:
-    """One response. It ends exactly once, and whatever is sent after that is discarded."""
-
-    def __init__(
-        self, index: int, outlet: Outlet, in_progress: set["Response"], reporter: Reporter
-    ) -> None:
-        self.index = index
-        self.producer: asyncio.Task[None] | None = None
-        self._outlet = outlet
-        self._in_progress = in_progress
-        self._reporter = reporter
-        self._ended = asyncio.Event()
-        summary = reporter.started(index)
-        self.is_aside = summary is not None and summary.is_aside
-        in_progress.add(self)
-        outlet.post(ResponseStarted(index, summary))
-
-    @property
-    def is_open(self) -> bool:
-        return not self._ended.is_set()
-
-    async def send(self, content: Content) -> None:
-        """Waits while the client is too far behind, which pauses whatever produces the content."""
-        if isinstance(content, Custom):  # Here, what JSON cannot hold fails only its producer.
-            content = Custom(content.modality, json.decode(json.encode(content.data)))
-        await self._outlet.room()
-        if self.is_open:
-            self._reporter.sending(content)
-            self._outlet.post(Delta(self.index, content))
-
-    def end(self, status: ResponseStatus = "completed", reason: str | None = None) -> None:
-        if not self.is_open:
-            return
-        self._ended.set()
-        self._in_progress.remove(self)
-        self._outlet.post(ResponseEnded(self.index, status, reason, self._reporter.ended(status)))
-        if self.producer is not None and self.producer is not asyncio.current_task():
-            self.producer.cancel()
-
-    async def ended(self) -> None:
-        await self._ended.wait()
-
-
 class Session:
     """All work started here is stopped and awaited before the session's slot is used again."""
 
@@ -114,7 +63,9 @@ class Session:
     ) -> None:
         self.id = session_id
         self.opening_setup = setup
+        self.continued: Response | None = None  # After a move: the response that goes on.
         self._outlet = outlet
+        self._progress = 0
         self._threads = threads
         self._free_threads = asyncio.Semaphore(THREADS_PER_SESSION)
         self._on_threads: set[asyncio.Future[Any]] = set()
@@ -125,10 +76,19 @@ class Session:
 
     # For the adapter.
 
-    def begin_response(self, reporter: Reporter | None = None) -> Response:
-        """Open a response to `send` to. It stays open until it is ended or cancelled."""
+    def begin_response(self, reporter: Reporter | None = None, goes_on: bool = False) -> Response:
+        """Open a response to `send` to. It stays open until it is ended or cancelled.
+
+        A move cancels it, unless it `goes_on`. That promises that the checkpoint and the input
+        make the same deltas again; those that the caller already has are then left out.
+        """
         self._latest_index += 1
-        return Response(self._latest_index, self._outlet, self._responses, reporter or Reporter())
+        response = self._response(self._latest_index, reporter)
+        summary = response.reporter.started(response.index)
+        response.is_aside = summary is not None and summary.is_aside
+        response.repeats = Repeats() if goes_on else None
+        self._outlet.post(ResponseStarted(response.index, summary))
+        return response
 
     def respond(
         self, contents: AsyncGenerator[Content, None], reporter: Reporter | None = None
@@ -156,6 +116,21 @@ class Session:
     def report_dropped(self, modality: str, count: int) -> None:
         self._outlet.post(Dropped(modality, count))
 
+    def checkpoint_first(self) -> None:
+        """No later output reaches the caller until a checkpoint is stored. It is for a choice that
+        a replay would not make again, such as a reading of the clock."""
+        self._outlet.hold()
+
+    def pieces(self, length: int, step: int) -> Iterator[slice]:
+        """For an input that is taken in a piece at a time, with waits in between. If it is handed
+        over again after a move, the pieces that the checkpoint holds are left out.
+
+        A piece counts as taken when the next is asked for: wait first, and then change state.
+        """
+        while (start := self._progress) < length:
+            yield slice(start, start + step)
+            self._progress = start + step
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` in the background. If it raises, this session ends, and no other."""
         task = asyncio.create_task(work)
@@ -177,6 +152,45 @@ class Session:
 
     # For the runtime.
 
+    def input_handled(self) -> None:
+        self._progress = 0
+
+    def state(self) -> SessionState:
+        responses = (
+            _OpenResponse(
+                r.index,
+                None if r.repeats is None else tuple(r.repeats.are_text),
+                r.reporter.last_words(),
+            )
+            for r in sorted(self._responses, key=lambda response: response.index)
+        )
+        return SessionState(self._latest_index, tuple(responses), self._progress)
+
+    def restore(self, state: SessionState) -> None:
+        """Before the adapter is restored."""
+        self._latest_index, self._progress = state.latest_index, state.progress
+        for stored in state.responses:
+            if stored.repeats is None:
+                ending = ResponseEnded(stored.index, "cancelled", MOVED, stored.last_words.summary)
+                for event in (*stored.last_words.announcements, ending):
+                    self._outlet.post(event)
+            else:
+                self.continued = response = self._response(stored.index)
+                response.repeats = Repeats()
+                response.repeats.are_text.extend(stored.repeats)
+
+    def note_sent(self, outputs: Iterable[Output]) -> None:
+        """Learn what the last worker sent after its checkpoint."""
+        repeats = {response.index: response.repeats for response in self._responses}
+        for event in outputs:
+            if isinstance(event, Delta) and (known := repeats.get(event.index)):
+                known.add(event.content)
+
+    async def replies_ended(self) -> None:
+        """Return at a moment when a move would cut no response short."""
+        while reply := next((r for r in self._responses if r.repeats is None), None):
+            await reply.ended()
+
     async def failure(self) -> Error:
         return await asyncio.shield(self._failure)
 
@@ -193,6 +207,9 @@ class Session:
         while running := [task for task in self._tasks if not task.done()]:
             await stop(running)
         await see_through(asyncio.gather(*self._on_threads, return_exceptions=True))
+
+    def _response(self, index: int, reporter: Reporter | None = None) -> Response:
+        return Response(index, self._outlet, self._responses, reporter or Reporter())
 
     async def _stream(self, response: Response, contents: AsyncGenerator[Content, None]) -> None:
         status: ResponseStatus = "failed"

@@ -2,8 +2,9 @@
 
 from duplexfleet.errors import SetupError
 from duplexfleet.events import Audio, Input, Text
-from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
-from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.response import Response
+from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, Model, ModelSpec
+from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
 
 
@@ -15,8 +16,11 @@ class EchoAdapter(Adapter):
     async def handle(self, event: Input) -> None:
         if isinstance(event, Text | Audio):
             if self._response is None or not self._response.is_open:
-                self._response = self._session.begin_response()
+                self._response = self._session.begin_response(goes_on=True)
             await self._response.send(event)
+
+    async def restore(self, checkpoint: Checkpoint) -> None:
+        self._response = self._session.continued
 
 
 class EchoModel(Model):

@@ -18,8 +18,9 @@ from duplexfleet_workers.models.lockstep.line import QUEUE_FRAMES, Line
 from duplexfleet_workers.models.lockstep.ticker import Ticker
 from duplexfleet_workers.models.lockstep.trail import Trail
 from duplexfleet_workers.models.lockstep.words import Speller
+from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
-from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.session import Session
 
 CHECKPOINT_VERSION = 1
 

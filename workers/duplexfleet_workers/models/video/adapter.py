@@ -14,8 +14,9 @@ from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.video.interaction.coordinator import Coordinator, Cue
 from duplexfleet_workers.models.video.pipeline import Frames, VideoPipeline
 from duplexfleet_workers.models.video.turns import Turns
+from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
-from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.session import Session
 
 CHECKPOINT_VERSION = 1
 

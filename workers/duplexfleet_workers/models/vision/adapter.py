@@ -13,8 +13,9 @@ from duplexfleet.events import Cancel, Input, PlaybackAck, Text, Visual
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet_workers.models.vision.viewer import Decision, Viewer, WindowT
 from duplexfleet_workers.runtime.backlog import Backlog
+from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
-from duplexfleet_workers.runtime.session import Response, Session
+from duplexfleet_workers.runtime.session import Session
 
 log = logging.getLogger(__name__)
 

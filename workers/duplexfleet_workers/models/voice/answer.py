@@ -28,7 +28,8 @@ from duplexfleet.events import (
 )
 from duplexfleet_workers.models.voice.history import Entry, History, Playback
 from duplexfleet_workers.models.voice.replies.seam import Meter
-from duplexfleet_workers.runtime.session import Reporter, Session
+from duplexfleet_workers.runtime.response import Reporter
+from duplexfleet_workers.runtime.session import Session
 
 
 class Answer(Reporter):
