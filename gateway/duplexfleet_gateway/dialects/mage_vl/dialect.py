@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable
 
 import pybase64
+from msgspec import Struct, msgpack
 
 from duplexfleet import events
 from duplexfleet_gateway.connection import Connection, Frame
@@ -12,12 +13,18 @@ from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.mage_vl.parsing import parse
 
 
+class _State(Struct):
+    """A stored format: add fields with defaults, and rename none."""
+
+    latest_index: int = 0
+    skipped_windows: int = 0
+
+
 class MageVLDialect(Dialect):
     warns_of_rate = True
 
     def __init__(self) -> None:
-        self._latest_index = 0
-        self._skipped_windows = 0
+        self._state = _State()
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         session_id = connection.query.get("session_id") or f"mage-{uuid.uuid4().hex}"
@@ -29,6 +36,12 @@ class MageVLDialect(Dialect):
     def encode(self, event: events.Output) -> Iterable[Frame]:
         message = self._message(event)
         return () if message is None else (as_json(message),)
+
+    def checkpoint(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def restore(self, state: bytes) -> None:
+        self._state = msgpack.decode(state, type=_State)
 
     def _message(self, event: events.Output) -> dict[str, object] | None:
         match event:
@@ -46,17 +59,18 @@ class MageVLDialect(Dialect):
                     },
                 }
             case events.ResponseStarted(index):
-                self._latest_index = index
+                self._state.latest_index = index
                 return _about(index, "created")
             case events.ResponseEnded(index, "cancelled", reason):
                 return _about(index, "cancelled", reason=reason)
             case events.ResponseEnded(index, status):
-                return _about(index, "done", status=status, skipped_windows=self._skipped_windows)
+                skipped = self._state.skipped_windows
+                return _about(index, "done", status=status, skipped_windows=skipped)
             case events.NothingToCancel():
-                return _about(self._latest_index, "cancelled", reason="no_response")
+                return _about(self._state.latest_index, "cancelled", reason="no_response")
             case events.Dropped(count=count):
                 # Not an event of its own: existing clients would not expect one.
-                self._skipped_windows += count
+                self._state.skipped_windows += count
             case events.Error(code, message, field):
                 return {"type": "error", "message": message, "code": code, "field": field}
         return None

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Iterator
 
+from msgspec import Struct, msgpack
+
 from duplexfleet import events
 from duplexfleet.conversation import new_id
 from duplexfleet.errors import Code, FleetError, excerpt
@@ -21,6 +23,13 @@ _KIND = "video"
 _MAX_START_BYTES = 4 * MIB
 
 
+class _State(Struct):
+    """A stored format: add fields with defaults, and rename none."""
+
+    id: str
+    chunks: int = 0
+
+
 class VideoDialect(Dialect):
     subprotocol = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
     max_message_bytes = parsing.MAX_CONTROL_BYTES
@@ -28,8 +37,7 @@ class VideoDialect(Dialect):
     def __init__(self, settings: GatewaySettings) -> None:
         self.stall_timeout_s = settings.stall_timeout_s
         self._max_start_bytes = settings.max_message_bytes or _MAX_START_BYTES
-        self._id = new_id("video_stream")
-        self._chunks = 0
+        self._state = _State(new_id("video_stream"))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         try:
@@ -42,7 +50,7 @@ class VideoDialect(Dialect):
         message = message_in(frame)
         message["type"].one_of(["session.start"])
         model = message["model"].text(default="") or connection.query.get("model") or _KIND
-        return await admit(model, events.Open(self._id, parsing.setup_in(message)))
+        return await admit(model, events.Open(self._state.id, parsing.setup_in(message)))
 
     def decode(self, frame: Frame) -> Iterator[events.Input | Reply]:
         message = message_in(frame)
@@ -67,7 +75,7 @@ class VideoDialect(Dialect):
                     "video.start", format=parsing.FORMAT, config=config, warnings=warnings
                 )
             case events.Delta(content=events.VideoChunk() as chunk):
-                self._chunks = chunk.index + 1
+                self._state.chunks = chunk.index + 1
                 yield self._say("video.chunk_metadata", **_metadata(chunk))
                 yield chunk.data
             case events.InteractionQueued(event_id, arrived_at_s, chunk_index):
@@ -77,13 +85,22 @@ class VideoDialect(Dialect):
                     arrived_at=arrived_at_s,
                     generation_chunk_index=chunk_index,
                 )
+            case events.ResponseEnded(reason=events.MOVED):
+                pass  # The video goes on, and its client would leave at `session.done`.
             case events.ResponseEnded(status="completed" | "cancelled" as status):
-                yield self._say("session.done", chunks=self._chunks, stopped=status == "cancelled")
+                is_stopped = status == "cancelled"
+                yield self._say("session.done", chunks=self._state.chunks, stopped=is_stopped)
             case events.Error():
                 yield self._say("error", **_complaint(event))
 
+    def checkpoint(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def restore(self, state: bytes) -> None:
+        self._state = msgpack.decode(state, type=_State)
+
     def _say(self, event_type: str, /, **fields: object) -> str:
-        return as_json({"type": event_type, "request_id": self._id, **fields})
+        return as_json({"type": event_type, "request_id": self._state.id, **fields})
 
 
 def _config(model: str, setup: VideoSetup) -> dict[str, object]:
