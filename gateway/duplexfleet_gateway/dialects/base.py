@@ -71,14 +71,14 @@ class Dialect(ABC):
 
     # For a client that can resume on another gateway. Every text frame must be a JSON object.
 
+    @abstractmethod
     def checkpoint(self) -> bytes:
         """All that a new instance needs to go on exactly where this one is. It is taken between
         two events, about as often as there are frames, so it has to be cheap."""
-        raise NotImplementedError
 
+    @abstractmethod
     def restore(self, state: bytes) -> None:
         """In place of `negotiate`, or after one that returned a `Resumption`."""
-        raise NotImplementedError
 
     def is_resumable(self, query: Mapping[str, str]) -> bool:
         return query.get("resume", "").lower() in YES

@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 MAX_PACKET_BYTES = 61_440  # What RFC 7845 asks a reader to accept. The rest of one is discarded.
 
@@ -40,39 +40,39 @@ def _checksum(unsummed: bytearray) -> bytes:
     return mirrored.to_bytes(4, "big").translate(_MIRRORED)
 
 
-class Reader:
+class Reader(Struct):
     """Gives the same packets however the input is cut, in time that is linear in its size.
 
     It skips what is damaged, and holds no more than one page and one packet between calls.
+    Checkpoints store it, so its fields keep their names.
     """
 
-    def __init__(self) -> None:
-        self.skipped_bytes = 0
-        self._unread = bytearray()
-        self._suspect_bytes = 0  # How much of `_unread` a damaged page has claimed.
-        self._next_page: tuple[int, int] | None = None
-        self._unfinished: bytes | None = None
+    skipped_bytes: int = 0
+    unread: bytearray = field(default_factory=bytearray)
+    suspect_bytes: int = 0  # How much of `unread` a damaged page has claimed.
+    next_page: tuple[int, int] | None = None
+    unfinished: bytes | None = None
 
     def feed(self, data: bytes) -> list[Packet]:
-        self._unread += data
+        self.unread += data
         return [packet for whole in self._pages() for packet in self._packets(whole)]
 
     def _pages(self) -> Iterator[bytearray]:
         while (size := self._find_page()) is not None:
-            candidate = self._unread[:size]
+            candidate = self.unread[:size]
             claimed, candidate[_CHECKSUM] = candidate[_CHECKSUM], bytes(4)
             if claimed == _checksum(candidate):
                 self._consume(size)
                 yield candidate
-            elif self._suspect_bytes:  # Else nested false starts would have a byte summed often.
+            elif self.suspect_bytes:  # Else nested false starts would have a byte summed often.
                 self._skip(size)
             else:  # It may have been cut short, with good pages where its body should be.
-                self._suspect_bytes = size
+                self.suspect_bytes = size
                 self._skip(len(_MAGIC))
 
     def _find_page(self) -> int | None:
         """Skip to where a page seems to start, and return its size if all of it has come."""
-        unread = self._unread
+        unread = self.unread
         start = unread.find(_MAGIC)
         self._skip(max(0, len(unread) - len(_MAGIC) + 1) if start < 0 else start)
         if len(unread) < _HEADER.size:
@@ -86,15 +86,15 @@ class Reader:
         self._consume(size)
 
     def _consume(self, size: int) -> None:
-        del self._unread[:size]
-        self._suspect_bytes = max(0, self._suspect_bytes - size)
+        del self.unread[:size]
+        self.suspect_bytes = max(0, self.suspect_bytes - size)
 
     def _packets(self, whole: bytearray) -> Iterator[Packet]:
         _, flags, _, serial, number, _, segments = _HEADER.unpack_from(whole)
         # `None` stands for a packet whose beginning was lost.
-        packet = self._unfinished if self._next_page == (serial, number) else None
+        packet = self.unfinished if self.next_page == (serial, number) else None
         packet = packet if flags & _CONTINUED else b""
-        self._next_page = serial, number + 1
+        self.next_page = serial, number + 1
         start = end = _HEADER.size + segments
         for size in whole[_HEADER.size : start]:
             end += size
@@ -103,4 +103,4 @@ class Reader:
                     yield Packet(data[:MAX_PACKET_BYTES], bool(flags & _FIRST))
                 packet, start = b"", end
         rest = b"" if packet is None else packet + whole[start:]
-        self._unfinished = rest[:MAX_PACKET_BYTES] or None
+        self.unfinished = rest[:MAX_PACKET_BYTES] or None

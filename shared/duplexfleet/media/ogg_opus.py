@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import av
 import numpy as np
+from msgspec import Struct, field
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB
@@ -45,23 +46,44 @@ class Decoded:
     problem: FleetError | None = None  # Why some audio is missing. The stream goes on.
 
 
+# A codec's own state cannot be stored. One that takes a stream over begins from silence, and has
+# caught up after a few packets. These two are a stored format: rename no field.
+
+
+class Incoming(Struct):
+    """How far a stream has been read."""
+
+    pages: ogg.Reader = field(default_factory=ogg.Reader)
+    is_opus: bool = True
+
+
+class Outgoing(Struct):
+    """How far a stream has been written."""
+
+    serial: int = field(default_factory=lambda: secrets.randbits(31))
+    pages: int = 0
+    granule: int = 0
+
+
 class OpusReader:
     """Gives the audio of a page as soon as the page is whole.
 
     Header rates, granule positions and the pre-skip are ignored: clients get them wrong.
     """
 
-    def __init__(self) -> None:
-        self._pages = ogg.Reader()
-        self._codec: av.AudioCodecContext | None = _decoder()  # None within a foreign stream.
+    def __init__(self, stream: Incoming | None = None) -> None:
+        """It goes on with `stream`, and keeps it up to date."""
+        self._stream = stream or Incoming()
+        self._codec = _decoder()
         self._past = np.zeros(len(_LOW_PASS) - 1, np.float32)
 
     def feed(self, data: bytes) -> Decoded:
         if len(data) > MAX_PIECE_BYTES:
             return Decoded(NO_SAMPLES, _over_limit(f"{MAX_PIECE_BYTES} bytes"))
-        skipped_bytes, problem = self._pages.skipped_bytes, None
+        pages = self._stream.pages
+        skipped_bytes, problem = pages.skipped_bytes, None
         pieces, room = [NO_SAMPLES], MAX_PIECE_S * _OPUS_RATE_HZ
-        for count, packet in enumerate(self._pages.feed(data)):
+        for count, packet in enumerate(pages.feed(data)):
             if count >= MAX_PIECE_PACKETS or room <= 0:
                 problem = _over_limit(f"{MAX_PIECE_S} s or {MAX_PIECE_PACKETS} packets")
                 break
@@ -70,15 +92,17 @@ class OpusReader:
                 room -= len(pieces[-1])
             except FleetError as error:
                 problem = error
-        if problem is None and self._pages.skipped_bytes > skipped_bytes:
+        if problem is None and pages.skipped_bytes > skipped_bytes:
             problem = _invalid("bytes that are no valid Ogg page were skipped")
         return Decoded(self._halve(np.concatenate(pieces)), problem)
 
     def _decode(self, packet: ogg.Packet) -> Samples:
         if packet.is_first:
             is_opus = packet.data.startswith(_HEAD) and packet.data[_MAPPING] == b"\0"
-            self._codec = _decoder() if is_opus else None
-        if self._codec is None:
+            self._stream.is_opus = is_opus
+            if is_opus:
+                self._codec = _decoder()
+        if not self._stream.is_opus:
             raise _invalid("the Ogg stream must hold mono or stereo Opus")
         if packet.data.startswith((_HEAD, _TAGS)):  # No valid audio packet begins like these.
             return NO_SAMPLES
@@ -105,38 +129,44 @@ class OpusWriter:
     The first also has the two header pages, since that decoder plays from the third page on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stream: Outgoing | None = None) -> None:
+        """It goes on with `stream`, and keeps it up to date."""
         codec = av.CodecContext.create("libopus", "w")
         assert isinstance(codec, av.AudioCodecContext)
         codec.sample_rate, codec.layout, codec.format = RATE_HZ, "mono", "flt"
         codec.bit_rate, codec.options = _BITS_PER_S, dict(_ENCODING)
         codec.open()
         self._codec = codec
-        self._serial = secrets.randbits(31)
-        self._pages = 0
-        self._granule = 0
+        self._stream = stream or Outgoing()
+        # Loudness is coded as a change from the last packet, of which a new encoder knows nothing:
+        # the listener would get a burst, several times too loud. A silent packet resets both ends.
+        self._samples_to_mute = codec.frame_size if self._stream.granule else 0
 
     def feed(self, samples: Samples) -> bytes:
         """Only what does not fill a packet of 20 ms is held back."""
         pages = []
-        if not self._pages:
+        if not self._stream.pages:
             tags = _TAGS + struct.pack("<I", len(_VENDOR)) + _VENDOR + bytes(4)
             pages += [self._page([self._codec.extradata or b""]), self._page([tags])]
         packets = self._encode(samples) if len(samples) else []
         for start in range(0, len(packets), _PACKETS_PER_PAGE):
             some = packets[start : start + _PACKETS_PER_PAGE]
-            self._granule += len(some) * self._codec.frame_size * _OPUS_RATE_HZ // RATE_HZ
+            self._stream.granule += len(some) * self._codec.frame_size * _OPUS_RATE_HZ // RATE_HZ
             pages.append(self._page(some))
         return b"".join(pages)
 
     def _encode(self, samples: Samples) -> list[bytes]:
+        if muted := min(self._samples_to_mute, len(samples)):
+            self._samples_to_mute -= muted
+            samples = np.pad(samples[muted:], (muted, 0))
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples)[None], "flt", "mono")
         frame.sample_rate = RATE_HZ
         return [bytes(packet) for packet in self._codec.encode(frame)]
 
     def _page(self, packets: list[bytes]) -> bytes:
-        self._pages += 1
-        return ogg.page(packets, self._serial, self._pages - 1, self._granule)
+        stream = self._stream
+        stream.pages += 1
+        return ogg.page(packets, stream.serial, stream.pages - 1, stream.granule)
 
 
 def _decoder() -> av.AudioCodecContext:

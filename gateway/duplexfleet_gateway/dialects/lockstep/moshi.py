@@ -3,16 +3,18 @@
 import enum
 from collections.abc import Iterator
 
+from msgspec import Struct, field, msgpack
+
 from duplexfleet import events
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
-from duplexfleet.media.ogg_opus import OpusReader, OpusWriter
+from duplexfleet.media.ogg_opus import Incoming, OpusReader, OpusWriter, Outgoing
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import options
-from duplexfleet_gateway.dialects.lockstep.call import CallDialect
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
 
 _RESTART = b"\x03"  # The other controls mean nothing to a model that takes its own turns.
 _TRY_AGAIN_LATER = 1013
@@ -31,23 +33,28 @@ class _Tag(enum.IntEnum):
         return bytes([self]) + (payload.encode() if isinstance(payload, str) else payload)
 
 
+class _State(Struct):
+    """A stored format: add fields with defaults, and rename none."""
+
+    incoming: Incoming
+    outgoing: Outgoing
+    warnings: options.Warnings = field(default_factory=list)
+    is_ready: bool = False
+    untold_drops: int = 0
+
+
 class MoshiDialect(CallDialect):
     def __init__(self) -> None:
-        super().__init__()
-        self._reader = OpusReader()
-        self._writer = OpusWriter()
-        self._warnings: options.Warnings = []
-        self._is_ready = False
-        self._untold_drops = 0
+        self._start_from(_State(Incoming(), Outgoing()))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         query = options.query_value(connection.query)
         setup = options.with_prompts(
-            options.with_sampling(LockstepSetup(), query, self._warnings),
+            options.with_sampling(LockstepSetup(), query, self._state.warnings),
             options.voice_in(query["voice_prompt"]),
             options.persona_in(query["text_prompt"]),
         )
-        return await self._admit(admit, connection.query.get("model"), setup)
+        return await admit_call(admit, connection.query.get("model"), setup)
 
     def decode(self, frame: Frame) -> Iterator[events.Input]:
         if isinstance(frame, str):
@@ -66,12 +73,7 @@ class MoshiDialect(CallDialect):
         elif tag > max(_Tag):
             raise FleetError(Code.UNKNOWN_EVENT, f"unsupported tag: {tag}")
 
-    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
-        if error is not None and error.code in (Code.AT_CAPACITY, Code.NO_WORKER):
-            return _TRY_AGAIN_LATER, error.code
-        return super().close_frame(error, admitted)
-
-    def _frames(self, event: events.Output) -> Iterator[Frame]:
+    def encode(self, event: events.Output) -> Iterator[Frame]:
         match event:
             case events.Delta(content=events.Audio(data)):
                 yield _Tag.AUDIO.frame(self._writer.feed(audio.decode(data, FLOAT_24K)))
@@ -80,18 +82,33 @@ class MoshiDialect(CallDialect):
             case events.Priming():
                 yield _Tag.PING.frame()
             case events.Primed():
-                self._is_ready = True
+                self._state.is_ready = True
                 yield _Tag.READY.frame()
                 yield from self._remarks()
             case events.Dropped(count=frames):
-                self._untold_drops += frames
-                if self._is_ready:
+                self._state.untold_drops += frames
+                if self._state.is_ready:
                     yield from self._remarks()
             case events.Error(code, message):
                 yield _Tag.ERROR.frame(f"{code}: {message}")
 
+    def checkpoint(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def restore(self, state: bytes) -> None:
+        self._start_from(msgpack.decode(state, type=_State))
+
+    def close_frame(self, error: events.Error | None, admitted: bool) -> tuple[int, str]:
+        if error is not None and error.code in (Code.AT_CAPACITY, Code.NO_WORKER):
+            return _TRY_AGAIN_LATER, error.code
+        return super().close_frame(error, admitted)
+
+    def _start_from(self, state: _State) -> None:
+        self._state = state
+        self._reader, self._writer = OpusReader(state.incoming), OpusWriter(state.outgoing)
+
     def _remarks(self) -> Iterator[Frame]:
-        remarks = {"warnings": self._warnings, "dropped_frames": self._untold_drops}
-        self._warnings, self._untold_drops = [], 0
+        remarks = {"warnings": self._state.warnings, "dropped_frames": self._state.untold_drops}
+        self._state.warnings, self._state.untold_drops = [], 0
         if said := {name: value for name, value in remarks.items() if value}:
             yield _Tag.METADATA.frame(as_json(said))

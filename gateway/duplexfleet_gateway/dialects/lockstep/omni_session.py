@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from msgspec import Struct, field
+
 from duplexfleet import events
 from duplexfleet.conversation import new_id
 from duplexfleet.errors import Code, FleetError
@@ -46,7 +48,6 @@ _SUPPORTS = {
     "replace_latest_chunk": False,
     "reencode_context": False,
     "rollback_to_checkpoint": False,
-    "session_resume": False,
 }
 _CAPABILITIES: Json = {
     "chunk_period_ms": round(FRAME_S * 1000),
@@ -106,7 +107,9 @@ def declared_format(usual: AudioFormat, name: Value, rate: Value) -> AudioFormat
     return AudioFormat(encoding, rate.integer() if rate else implied_hz)
 
 
-def describe(setup: LockstepSetup, input_format: AudioFormat, output_format: AudioFormat) -> Json:
+def describe(
+    setup: LockstepSetup, input_format: AudioFormat, output_format: AudioFormat, is_resumable: bool
+) -> Json:
     # A model that takes no prompts has no defaults for them either.
     prompts = {
         "supports_voice_update": bool(setup.voice),
@@ -126,7 +129,7 @@ def describe(setup: LockstepSetup, input_format: AudioFormat, output_format: Aud
             "input": {"sample_rate_hz": input_format.rate_hz},
             "output": {"sample_rate_hz": output_format.rate_hz},
         },
-        "capabilities": _CAPABILITIES | prompts,
+        "capabilities": _CAPABILITIES | prompts | {"supports_session_resume": is_resumable},
     }
 
 
@@ -144,8 +147,7 @@ def _not_honoured(session: Value, extras: Value) -> Iterator[Value]:
             yield value
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(Struct, frozen=True):
     prime: events.Prime  # With only what changes.
     event_id: str | None
     warnings: options.Warnings
@@ -155,33 +157,35 @@ class Update:
         return (self.prime.voice, self.prime.persona) != (None, None)
 
 
-class Updates:
-    """The updates that await their answer. A worker may answer several with one `Primed`."""
+class Updates(Struct):
+    """The updates that await their answer. A worker may answer several with one `Primed`.
 
-    def __init__(self, opening: LockstepSetup) -> None:
-        self.held: LockstepSetup | None = None  # As the worker last reported it.
-        self._granted = opening  # In the client's words, where an empty prompt is the default.
-        self._waiting: list[Update] = []
+    Its fields, and those of `Update`, are stored in the dialect's checkpoint.
+    """
+
+    granted: LockstepSetup  # In the client's words, where an empty prompt is the default.
+    held: LockstepSetup | None = None  # As the worker last reported it.
+    waiting: list[Update] = field(default_factory=list)
 
     def add(self, wishes: Wishes, event_id: str | None) -> Update:
-        if len(self._waiting) >= _MAX_UNANSWERED_UPDATES:
+        if len(self.waiting) >= _MAX_UNANSWERED_UPDATES:
             message = f"over the limit of {_MAX_UNANSWERED_UPDATES} updates awaiting an answer"
             raise FleetError(Code.LIMIT_EXCEEDED, message, "session")
         known = [self._stages()[-1]]
-        if self.held is not None and not self._waiting:
+        if self.held is not None and not self.waiting:
             known.append(self.held)
         prime = events.Prime(
             None if wishes.voice in [setup.voice for setup in known] else wishes.voice,
             None if wishes.persona in [setup.persona for setup in known] else wishes.persona,
             request_id=new_id("update"),  # The client's own id may be missing, or used twice.
         )
-        self._waiting.append(Update(prime, event_id, wishes.warnings))
-        return self._waiting[-1]
+        self.waiting.append(Update(prime, event_id, wishes.warnings))
+        return self.waiting[-1]
 
     def take_refused(self, request_id: str | None) -> Update | None:
-        for update in self._waiting:
+        for update in self.waiting:
             if update.prime.request_id == request_id:
-                self._waiting.remove(update)
+                self.waiting.remove(update)
                 return update
         return None
 
@@ -193,18 +197,18 @@ class Updates:
 
     def take_unchanging(self) -> list[Update]:
         """Those that need nothing of the worker, and have no other before them."""
-        restarts = (at for at, update in enumerate(self._waiting) if update.restarts)
-        count = 0 if self.held is None else next(restarts, len(self._waiting))
+        restarts = (at for at, update in enumerate(self.waiting) if update.restarts)
+        count = 0 if self.held is None else next(restarts, len(self.waiting))
         return self._take(count, self._stages())
 
     def _take(self, count: int, stages: list[LockstepSetup]) -> list[Update]:
-        taken, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._granted = stages[count]
+        taken, self.waiting = self.waiting[:count], self.waiting[count:]
+        self.granted = stages[count]
         return taken
 
     def _stages(self) -> list[LockstepSetup]:
         """What has been granted, and then what is asked for after each update."""
-        return list(accumulate(self._waiting, _apply, initial=self._granted))
+        return list(accumulate(self.waiting, _apply, initial=self.granted))
 
     def _is_met(self, asked: LockstepSetup) -> bool:
         held = self.held

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+import msgspec
+from msgspec import Struct, msgpack
+
 from duplexfleet import events
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
@@ -10,29 +13,35 @@ from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import options
-from duplexfleet_gateway.dialects.lockstep.call import CallDialect
+from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
 from duplexfleet_gateway.dialects.values import Value, message_in
+
+
+class _State(Struct):
+    """A stored format: add fields with defaults, and rename none."""
+
+    sampling: LockstepSetup  # Without the prompts, which may be long and are not needed again.
+    warnings: options.Warnings = msgspec.field(default_factory=list)  # For the next `ready`.
+    awaits_ready: bool = True
 
 
 class PcmDialect(CallDialect):
     def __init__(self) -> None:
-        super().__init__()
-        self._setup = LockstepSetup(is_live=False)
-        self._warnings: options.Warnings = []  # For the next `ready`.
-        self._awaits_ready = True
+        self._state = _State(LockstepSetup(is_live=False))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         query = options.query_value(connection.query)
-        self._setup = self._settings_in(query, self._warnings)
+        setup = self._settings_in(query, self._state.sampling)
         model = connection.query.get("model")
         frame = await connection.receive()
         if isinstance(frame, str) and (message := _message_in(frame))["type"].raw == "open":
-            self._setup = self._settings_in(message, self._warnings)
+            setup = self._settings_in(message, setup)
             model = model or message["model"].text(default="")
         else:
-            self._awaits_ready = False
+            self._state.awaits_ready = False
             connection.unread(frame)
-        return await self._admit(admit, model, self._setup)
+        self._state.sampling = setup.but(voice="", persona="")
+        return await admit_call(admit, model, setup)
 
     def decode(self, frame: Frame) -> Iterator[events.Input]:
         if isinstance(frame, bytes):
@@ -43,30 +52,39 @@ class PcmDialect(CallDialect):
             yield events.Finish()
         else:
             warnings: options.Warnings = []
-            if options.with_sampling(self._setup, message, warnings) != self._setup:
+            if (
+                options.with_sampling(self._state.sampling, message, warnings)
+                != self._state.sampling
+            ):
                 warnings.append(options.sampling_is_fixed())
             prime = events.Prime(*_prompts_in(message))
-            self._warnings = warnings
+            self._state.warnings = warnings
             yield prime
 
-    def _frames(self, event: events.Output) -> Iterator[Frame]:
+    def encode(self, event: events.Output) -> Iterator[Frame]:
         match event:
             case events.Delta(content=events.Audio(data)):
                 yield data
             case events.Delta(content=events.Text(text)):
                 yield as_json({"type": "text", "text": text})
-            case events.Primed() if not self._awaits_ready:
-                self._awaits_ready = True  # Only an `open` leads to another.
+            case events.Primed() if not self._state.awaits_ready:
+                self._state.awaits_ready = True  # Only an `open` leads to another.
             case events.Primed():
-                warnings, self._warnings = self._warnings, []
+                warnings, self._state.warnings = self._state.warnings, []
                 yield as_json({"type": "ready"} | ({"warnings": warnings} if warnings else {}))
             case events.Error(code, message, field):
                 yield as_json({"type": "error", "error": message, "code": code, "field": field})
             case events.Closed(error=None):
                 yield as_json({"type": "done"})
 
-    def _settings_in(self, source: Value, warnings: options.Warnings) -> LockstepSetup:
-        setup = options.with_sampling(self._setup, source, warnings)
+    def checkpoint(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def restore(self, state: bytes) -> None:
+        self._state = msgpack.decode(state, type=_State)
+
+    def _settings_in(self, source: Value, setup: LockstepSetup) -> LockstepSetup:
+        setup = options.with_sampling(setup, source, self._state.warnings)
         return options.with_prompts(setup, *_prompts_in(source))
 
 

@@ -5,12 +5,14 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
+from msgspec import Struct, msgpack
+
 from duplexfleet import events
 from duplexfleet.conversation import TRANSCRIBE, Setup, new_id
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB, MAX_APPEND_BYTES
 from duplexfleet_gateway.connection import Connection, Frame
-from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect
+from duplexfleet_gateway.dialects.base import NO, Admission, Admit, Dialect
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
@@ -34,29 +36,36 @@ _BETA_FIELDS = (
 _MAX_UNKNOWN_MODELS = 8
 
 
+class _State(Struct):
+    """A stored format: add fields with defaults, and rename none."""
+
+    id: str
+    audio_events: tuple[str, ...]
+    protocol: OpenAIProtocol | VLLMProtocol  # GA, until the client has shown which it speaks.
+    is_chosen: bool = False
+    named_model: str | None = None
+    has_greeted: bool = False
+
+
 class RealtimeDialect(Dialect):
     subprotocol = "realtime"
     max_message_bytes = MAX_APPEND_BYTES * 4 // 3 + 64 * KIB  # As base64, inside its event.
 
     def __init__(self, audio_event_names: str) -> None:
-        self._id = new_id("sess")
-        self._audio_events = AUDIO_EVENTS[audio_event_names]
-        self._named_model: str | None = None
-        self._setup = Setup()
-        self._ga = OpenAIProtocol(self._id, is_beta=False)
-        self._chosen: OpenAIProtocol | VLLMProtocol | None = None
-        self._has_greeted = False
+        session_id = new_id("sess")
+        ga = OpenAIProtocol(session_id, is_beta=False)
+        self._state = _State(session_id, AUDIO_EVENTS[audio_event_names], ga)
+        self._setup = Setup()  # Only until the session is admitted.
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         is_transcription = connection.query.get("intent") == "transcription"
-        self._named_model = connection.query.get("model") or (
-            TRANSCRIBE if is_transcription else None
-        )
+        implied = TRANSCRIBE if is_transcription else None
+        self._state.named_model = connection.query.get("model") or implied
         self._read_upgrade(connection)
-        if self._named_model is not None:
-            model = names.fleet_model(self._named_model)
+        if self._state.named_model is not None:
+            model = names.fleet_model(self._state.named_model)
             setup = self._setup.but(**transcribing(is_transcription or model == TRANSCRIBE))
-            return await admit(model, events.Open(self._id, setup))
+            return await admit(model, events.Open(self._state.id, setup))
         # The model may be named in the first event, which some clients send only once greeted.
         await _send(connection, self._greeting(self._setup.but(model=names.KIND)))
         for _ in range(_MAX_UNKNOWN_MODELS - 1):
@@ -73,24 +82,31 @@ class RealtimeDialect(Dialect):
         return self._protocol_for(message).decode(message)
 
     def encode(self, event: events.Output) -> Iterator[Frame]:
-        if isinstance(event, events.Opened) and not self._has_greeted:
+        if isinstance(event, events.Opened) and not self._state.has_greeted:
             assert isinstance(event.setup, Setup)
             yield from self._greeting(event.setup)
-        for message in (self._chosen or self._ga).encode(event):
+        for message in self._state.protocol.encode(event):
             yield as_json(message)
+
+    def checkpoint(self) -> bytes:
+        return msgpack.encode(self._state)
+
+    def restore(self, state: bytes) -> None:
+        self._state = msgpack.decode(state, type=_State)
 
     def _read_upgrade(self, connection: Connection) -> None:
         duplex = connection.query.get("duplex", "").lower()
         if wish := connection.query.get("audio_event_names"):
-            self._audio_events = AUDIO_EVENTS[Value(wish, "audio_event_names").one_of(AUDIO_EVENTS)]
+            choice = Value(wish, "audio_event_names").one_of(AUDIO_EVENTS)
+            self._state.audio_events = AUDIO_EVENTS[choice]
         if wish := connection.query.get("temperature"):  # Where telephony samples put it.
             number = float(wish) if re.fullmatch(r"[0-9]*\.?[0-9]+", wish) else wish
             self._setup = Setup(temperature=temperature(Value(number, "temperature")))
         says_beta = "realtime=v1" in connection.headers.get("openai-beta", "")
         if says_beta or _BETA_SUBPROTOCOL in connection.subprotocols:
-            self._chosen = OpenAIProtocol(self._id, is_beta=True)
-        elif duplex in ("0", "false", "off"):
-            self._chosen = VLLMProtocol(self._named_model, self._audio_events)
+            self._choose(OpenAIProtocol(self._state.id, is_beta=True))
+        elif duplex in NO:
+            self._choose(VLLMProtocol(self._state.named_model, self._state.audio_events))
 
     async def _admit_by_event(self, connection: Connection, admit: Admit) -> Admission:
         frame, model = await connection.receive(), ""
@@ -99,32 +115,37 @@ class RealtimeDialect(Dialect):
             is_vllm = isinstance(self._protocol_for(message), VLLMProtocol)
             if message["type"].raw == "session.update":
                 model = (message if is_vllm else message["session"])["model"].text(default="")
-        admission = await admit(names.fleet_model(model), events.Open(self._id, self._setup))
+        admission = await admit(names.fleet_model(model), events.Open(self._state.id, self._setup))
         connection.unread(frame)
         return admission
 
     def _protocol_for(self, message: Value) -> OpenAIProtocol | VLLMProtocol:
-        if self._chosen is None:
+        if not self._state.is_chosen:
             kind, session = message["type"].raw, message["session"]
             is_flat = "type" not in session and any(field in session for field in _BETA_FIELDS)
             if (
                 kind == "session.update" and "model" in message and not session
             ) or "final" in message:
-                self._chosen = VLLMProtocol(self._named_model, self._audio_events)
+                self._choose(VLLMProtocol(self._state.named_model, self._state.audio_events))
             elif is_flat or kind == "transcription_session.update":
-                self._chosen = OpenAIProtocol(self._id, is_beta=True)
+                self._choose(OpenAIProtocol(self._state.id, is_beta=True))
             else:
-                self._chosen = self._ga
-        return self._chosen
+                self._choose(self._state.protocol)
+        return self._state.protocol
+
+    def _choose(self, protocol: OpenAIProtocol | VLLMProtocol) -> None:
+        self._state.protocol, self._state.is_chosen = protocol, True
 
     def _greeting(self, setup: Setup) -> list[Frame]:
         """One that clients of all three can read: vLLM's look at `id` and `created`."""
-        self._has_greeted = True
-        openai = self._chosen if isinstance(self._chosen, OpenAIProtocol) else self._ga
+        self._state.has_greeted = True
+        openai = self._state.protocol
+        if not isinstance(openai, OpenAIProtocol):
+            openai = OpenAIProtocol(self._state.id, is_beta=False)
         greeting = {
             "type": "session.created",
             "event_id": new_id("event"),
-            "id": self._id,
+            "id": self._state.id,
             "created": int(time.time()),
             "session": openai.session(setup),
         }

@@ -1,9 +1,9 @@
 """OpenAI's Realtime protocol. GA and beta differ in names, and in little else."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import pybase64
+from msgspec import Struct, field
 
 from duplexfleet import events
 from duplexfleet.conversation import Item, Message, Notice, Setup, Summary, ToolCall, new_id
@@ -16,8 +16,7 @@ from duplexfleet_gateway.dialects.values import Value
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
-@dataclass
-class _Progress:
+class _Progress(Struct):
     """How far a response has come."""
 
     id: str
@@ -34,13 +33,20 @@ class _Progress:
         return self.place | {"item_id": self.item_id, "content_index": 0}
 
 
-class OpenAIProtocol:
-    def __init__(self, session_id: str, is_beta: bool) -> None:
-        self._session_id = session_id
-        self._is_beta = is_beta
-        self._output = "response." if is_beta else "response.output_"
-        self._response_prefix = session_id.replace("sess_", "resp_") + "_"
-        self._responses: dict[int, _Progress] = {}
+class OpenAIProtocol(Struct, tag="openai"):
+    """Its fields, and those of `_Progress`, are stored in the dialect's checkpoint."""
+
+    session_id: str
+    is_beta: bool
+    responses: dict[int, _Progress] = field(default_factory=dict)
+
+    @property
+    def _output(self) -> str:
+        return "response." if self.is_beta else "response.output_"
+
+    @property
+    def _response_prefix(self) -> str:
+        return self.session_id.replace("sess_", "resp_") + "_"
 
     def decode(self, message: Value) -> Iterable[events.Input]:
         return (openai_input.parse(message, self._response_prefix),)
@@ -50,28 +56,28 @@ class OpenAIProtocol:
             yield {"type": kind, "event_id": new_id("event"), **fields}
 
     def session(self, setup: Setup) -> Json:
-        described = objects.beta_session(setup) if self._is_beta else objects.ga_session(setup)
-        return {"id": self._session_id} | described
+        described = objects.beta_session(setup) if self.is_beta else objects.ga_session(setup)
+        return {"id": self.session_id} | described
 
     def _messages(self, event: events.Output) -> Iterator[tuple[str, Json]]:
         match event:
             case events.Delta(index, content):
-                yield from self._delta(self._responses[index], content)
+                yield from self._delta(self.responses[index], content)
             case events.ResponseStarted(index, summary):
                 progress = _Progress(f"{self._response_prefix}{index}", summary or Summary())
-                self._responses[index] = progress
+                self.responses[index] = progress
                 body = self._response(progress) | {"status": "in_progress", "usage": None}
                 yield "response.created", {"response": body} | _warnings(progress.summary.notices)
             case events.ResponseEnded(index):
-                yield "response.done", {"response": self._ended(self._responses.pop(index), event)}
+                yield "response.done", {"response": self._ended(self.responses.pop(index), event)}
             case events.ItemAdded(item, previous_id, index):
-                yield from self._item_added(item, previous_id, self._responses.get(index or 0))
+                yield from self._item_added(item, previous_id, self.responses.get(index or 0))
             case events.ItemDone(item, previous_id, index):
-                yield from self._item_done(item, previous_id, self._responses.get(index or 0))
+                yield from self._item_done(item, previous_id, self.responses.get(index or 0))
             case events.ItemRetrieved(item):
-                yield "conversation.item.retrieved", {"item": objects.item(item, self._is_beta)}
+                yield "conversation.item.retrieved", {"item": objects.item(item, self.is_beta)}
             case events.Configured(setup, notices):
-                prefix = "transcription_" * (self._is_beta and setup.transcribes_only)
+                prefix = "transcription_" * (self.is_beta and setup.transcribes_only)
                 yield (
                     f"{prefix}session.updated",
                     {"session": self.session(setup)} | _warnings(notices),
@@ -94,12 +100,12 @@ class OpenAIProtocol:
     def _item_added(
         self, item: Item, previous_id: str | None, progress: _Progress | None
     ) -> Iterator[tuple[str, Json]]:
-        shown = {"item": objects.item(item, self._is_beta)}
+        shown = {"item": objects.item(item, self.is_beta)}
         if progress:
             progress.item_id, progress.output_index = item.id, progress.output_index + 1
             yield "response.output_item.added", progress.place | shown
         if not (progress and progress.summary.is_aside):
-            happening = "created" if self._is_beta else "added"
+            happening = "created" if self.is_beta else "added"
             yield f"conversation.item.{happening}", {"previous_item_id": previous_id} | shown
         if progress and isinstance(item, Message):
             yield "response.content_part.added", progress.part | {"part": _part(item)}
@@ -107,7 +113,7 @@ class OpenAIProtocol:
     def _item_done(
         self, item: Item, previous_id: str | None, progress: _Progress | None
     ) -> Iterator[tuple[str, Json]]:
-        shown = {"item": objects.item(item, self._is_beta)}
+        shown = {"item": objects.item(item, self.is_beta)}
         if progress and isinstance(item, Message):
             if item.speech:
                 transcript = {"transcript": item.words}
@@ -122,14 +128,14 @@ class OpenAIProtocol:
                 "response.function_call_arguments.done",
                 progress.place | {"item_id": item.id} | call,
             )
-        if not self._is_beta and not (progress and progress.summary.is_aside):
+        if not self.is_beta and not (progress and progress.summary.is_aside):
             yield "conversation.item.done", {"previous_item_id": previous_id} | shown
         if progress:
             yield "response.output_item.done", progress.place | shown
 
     def _response(self, progress: _Progress) -> Json:
-        conversation_id = self._session_id.replace("sess_", "conv_")
-        return objects.response(progress.summary, self._is_beta) | {
+        conversation_id = self.session_id.replace("sess_", "conv_")
+        return objects.response(progress.summary, self.is_beta) | {
             "id": progress.id,
             "conversation_id": None if progress.summary.is_aside else conversation_id,
             "status_details": None,
@@ -138,7 +144,9 @@ class OpenAIProtocol:
     def _ended(self, progress: _Progress, ending: events.ResponseEnded) -> Json:
         progress.summary = ending.summary or progress.summary
         details: Json | None = None
-        if ending.status == "cancelled":
+        if ending.reason == events.MOVED:
+            details = {"type": "cancelled"}  # Both reasons that the protocol has would be untrue.
+        elif ending.status == "cancelled":
             reason = "turn_detected" if ending.reason == "turn_detected" else "client_cancelled"
             details = {"type": "cancelled", "reason": reason}
         elif ending.status == "failed":

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pybase64
+from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet.conversation import TRANSCRIBE, Change, Usage
@@ -31,7 +32,7 @@ _CODES: dict[str, str] = {
 }
 
 
-class _Phase(enum.Enum):
+class _Phase(enum.StrEnum):
     IDLE = enum.auto()
     UPLOADING = enum.auto()  # Audio has come, but the round has not been started.
     UPLOADED = enum.auto()  # And so has its end.
@@ -42,44 +43,47 @@ class _Phase(enum.Enum):
 _IN_A_ROUND = _Phase.LISTENING, _Phase.ANSWERING
 
 
-class VLLMProtocol:
-    def __init__(self, model: str | None, audio_events: tuple[str, ...]) -> None:
-        self._model = model  # Once the client has named one.
-        self._audio_events = audio_events
-        self._is_set_up = False
-        self._phase = _Phase.IDLE
-        self._text: list[str] = []
-        self._has_audio = False
+class VLLMProtocol(Struct, tag="vllm"):
+    """Its fields, and the names of the phases, are stored in the dialect's checkpoint."""
+
+    model: str | None  # Once the client has named one.
+    audio_events: tuple[str, ...]
+    is_set_up: bool = False
+    phase: _Phase = _Phase.IDLE
+    text: str = ""
+    has_audio: bool = False
 
     @property
     def _transcribes(self) -> bool:
-        return names.fleet_model(self._model or "") == TRANSCRIBE
+        return names.fleet_model(self.model or "") == TRANSCRIBE
 
     def decode(self, message: Value) -> Iterator[events.Input]:
-        if not self._is_set_up:
-            self._is_set_up = True
+        if not self.is_set_up:
+            self.is_set_up = True
             yield self._configuration()
         yield from self._inputs(message)
 
     def encode(self, event: events.Output) -> Iterator[Json]:
         match event:
             case events.Delta(content=events.Audio(data)):
-                self._has_audio = True
+                self.has_audio = True
                 sound = {"audio": pybase64.b64encode_as_string(data), "format": "pcm16"}
-                for name in self._audio_events:
+                for name in self.audio_events:
                     yield {"type": f"{name}.delta", **sound, "sample_rate_hz": PCM_24K.rate_hz}
             case events.Delta(content=events.Text(text)) | events.TranscriptDelta(text=text):
-                self._text.append(text)
+                self.text += text
                 yield {"type": "transcription.delta", "delta": text}
             case events.TranscriptDone(usage=usage):
                 yield from self._complete(usage)
             case events.ResponseEnded(status="completed", summary=summary) if summary:
                 yield from self._complete(summary.usage)
-            case events.ResponseEnded() | events.Closed() if self._phase in _IN_A_ROUND:
+            case events.ResponseEnded(reason=events.MOVED):
+                self.text = ""  # The round goes on, with an answer that starts again.
+            case events.ResponseEnded() | events.Closed() if self.phase in _IN_A_ROUND:
                 yield from self._end_round()
             case events.Configured(notices=notices) if notices:
                 # Of what this protocol sets, only the model can be overruled.
-                self._model = self._model if self._phase in _IN_A_ROUND else None
+                self.model = self.model if self.phase in _IN_A_ROUND else None
                 yield _error(Code.MODEL_NOT_FOUND, notices[0].message)
             case events.TranscriptFailed(error=error):
                 yield from self._fail(error, ends_round=True)
@@ -91,25 +95,25 @@ class VLLMProtocol:
             case "input_audio_buffer.append":
                 if not (data := message["audio"].audio()):
                     raise FleetError(Code.INVALID_AUDIO, "audio is empty")
-                if self._phase is _Phase.UPLOADED:  # That upload was never asked about.
+                if self.phase is _Phase.UPLOADED:  # That upload was never asked about.
                     yield events.ClearAudio()
-                if self._phase not in _IN_A_ROUND:
-                    self._phase = _Phase.UPLOADING
-                if self._phase is not _Phase.ANSWERING:
+                if self.phase not in _IN_A_ROUND:
+                    self.phase = _Phase.UPLOADING
+                if self.phase is not _Phase.ANSWERING:
                     yield events.Audio(data)
             case "input_audio_buffer.commit":
                 yield from self._commit(bool(message["final"]) and message["final"].flag())
             case "session.update":
-                if self._phase is _Phase.ANSWERING:
+                if self.phase is _Phase.ANSWERING:
                     raise FleetError(Code.INVALID_EVENT, "wait until the round has ended")
-                self._model = message["model"].name()
+                self.model = message["model"].name()
                 yield self._configuration()
             case _:
                 raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}")
 
     def _configuration(self) -> events.Configure:
         change = Change.of(
-            model=names.particular_model(self._model or ""),
+            model=names.particular_model(self.model or ""),
             input_format=PCM_16K,
             detects_turns=False,
             reports_transcripts=self._transcribes,
@@ -118,15 +122,15 @@ class VLLMProtocol:
         return events.Configure(change)
 
     def _commit(self, is_final: bool) -> Iterator[events.Input]:
-        if self._model is None:
+        if self.model is None:
             raise FleetError(Code.MODEL_NOT_VALIDATED, "send session.update with a model first")
-        match self._phase, is_final:
+        match self.phase, is_final:
             case (_Phase.IDLE | _Phase.UPLOADING, False):
-                self._phase = _Phase.LISTENING
+                self.phase = _Phase.LISTENING
             case _Phase.UPLOADING, True:
-                self._phase = _Phase.UPLOADED
+                self.phase = _Phase.UPLOADED
             case (_Phase.LISTENING, True) | (_Phase.UPLOADED, False):
-                self._phase = _Phase.ANSWERING
+                self.phase = _Phase.ANSWERING
                 yield events.Commit(responds=not self._transcribes, request_id=_ROUND)
 
     def _complete(self, usage: Usage) -> Iterator[Json]:
@@ -135,17 +139,17 @@ class VLLMProtocol:
             "completion_tokens": usage.output_tokens,
             "total_tokens": usage.input_tokens + usage.output_tokens,
         }
-        done = {"type": "transcription.done", "text": "".join(self._text), "usage": counts}
+        done = {"type": "transcription.done", "text": self.text, "usage": counts}
         yield from [done, *self._end_round()]
 
     def _fail(self, error: events.Error, ends_round: bool) -> Iterator[Json]:
-        ending = self._end_round() if ends_round and self._phase in _IN_A_ROUND else []
+        ending = self._end_round() if ends_round and self.phase in _IN_A_ROUND else []
         yield from [_error(_CODES.get(error.code, error.code), error.message), *ending]
 
     def _end_round(self) -> list[Json]:
         """Before anything is sent: a client may start its next round at `transcription.done`."""
-        done = [{"type": f"{n}.done", "has_audio": self._has_audio} for n in self._audio_events]
-        self._phase, self._text, self._has_audio = _Phase.IDLE, [], False
+        done = [{"type": f"{n}.done", "has_audio": self.has_audio} for n in self.audio_events]
+        self.phase, self.text, self.has_audio = _Phase.IDLE, "", False
         return done
 
 
