@@ -14,7 +14,7 @@ from duplexfleet.errors import FleetError
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.plane import registry
 from duplexfleet.plane.admission import admit
-from duplexfleet.plane.channel import Lease
+from duplexfleet.plane.leases import Lease
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.video.model import VideoModel
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
@@ -145,6 +145,8 @@ async def test_a_session_in_version_1_keys_goes_on(fleet):
         with pytest.raises(FleetError, match="at capacity"):
             await admit(links.gateway, "cam-2", "echo", 1)
         lease = Lease(stored["session"], 1)
+        holders = {side: link.process_id for side, link in vars(links).items()}
+        client.hset(links.worker.keys("session", lease.session), mapping=holders)
         async with links.worker.attach(lease) as back, links.gateway.attach(lease) as front:
             assert [await back.receive(), await front.receive()] == [EVENTS_V1[0], EVENTS_V1[9]]
 

@@ -1,5 +1,6 @@
 """A client's WebSocket, reduced to what the relay and the dialects need."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +9,9 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from duplexfleet.errors import Code, FleetError
 
 Frame = str | bytes
+
+_LOST = 1006
+_FAULTS = range(1011, 1016)  # Such as a client library's own time-out.
 
 
 def check_size(frame: Frame, max_bytes: int) -> None:
@@ -27,22 +31,36 @@ class Connection:
         self.headers: Mapping[str, str] = socket.headers
         self.subprotocols: Sequence[str] = socket.scope.get("subprotocols", ())
         self._socket = socket
+        self.frames_received = 0
         self._unread: Frame | None = None
+        self._close_code: int | None = None
 
     def unread(self, frame: Frame) -> None:
         """The next `receive` returns it again."""
         self._unread = frame
+        self.frames_received -= 1
 
     async def receive(self) -> Frame:
         if self._unread is not None:
             unread, self._unread = self._unread, None
+            self.frames_received += 1
             return unread
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
+            self._close_code = message["code"]
             raise ClientGoneError
+        self.frames_received += 1
         text = message.get("text")
         frame: Frame = message["bytes"] if text is None else text
         return frame
+
+    async def was_dropped(self) -> bool:
+        """Once the client is gone: whether that was against its will."""
+        with contextlib.suppress(ClientGoneError, RuntimeError, TimeoutError):
+            async with asyncio.timeout(1):
+                while self._close_code is None:  # A send noticed first. The reason is still queued.
+                    await self.receive()
+        return self._close_code in (None, _LOST) or self._close_code in _FAULTS
 
     async def send(self, frame: Frame) -> None:
         """Waits while the socket's buffer is full. If cancelled, nothing has been sent."""

@@ -2,35 +2,44 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections.abc import Mapping
 from time import monotonic
 
 from duplexfleet.envelope import EnvelopeError
-from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
-from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded
-from duplexfleet.plane.channel import Channel, ChannelEndedError, Ending
+from duplexfleet.errors import Code
+from duplexfleet.events import Closed, Error, Input, Open, Output
+from duplexfleet.plane.channel import Channel
+from duplexfleet.plane.leases import ChannelEndedError, Ending
 from duplexfleet.tasks import first_of, wait_up_to
-from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame, check_size
-from duplexfleet_gateway.dialects.base import Dialect, Reply
+from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
+from duplexfleet_gateway.dialects.base import Dialect, Resumption
+from duplexfleet_gateway.exchange import Exchange
+from duplexfleet_gateway.journal import Journal, ack_in
 from duplexfleet_gateway.rules import Activity, MessageRate
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
 SHUTTING_DOWN = Error(Code.SHUTTING_DOWN, "the gateway is shutting down; connect again")
+REPLACED = Error(Code.SESSION_REPLACED, "the session has been resumed on another connection")
 _ENDINGS = {
     Ending.PEER_LEFT: Error(Code.WORKER_LOST, "the worker that served this session was lost"),
     Ending.LEASE_LOST: Error(Code.REDIS_UNAVAILABLE, "the session's lease could not be renewed"),
+    Ending.REPLACED: REPLACED,
 }
 # Long enough for a client that had stopped reading to come back and learn why it was closed.
 _FAREWELL_S = 60.0
 LAST_WORDS_S = 1.0  # The same, when the gateway is stopping.
 _SLOT_RELEASE_S = 5.0
-_MAX_UNSENT_REPLIES = 1024
 _MAX_TURN_S = 0.002  # A frame that took longer to decode lets other sessions run before the next.
+
+GatewayChannel = Channel[Input, Output]
 
 
 class Relay:
+    """For a resumable session, no frame is sent and no event posted until Redis has the checkpoint
+    that holds it. So wherever this gateway dies, the next knows what the client and worker have."""
+
     def __init__(
         self,
         connection: Connection,
@@ -38,30 +47,55 @@ class Relay:
         settings: GatewaySettings,
         stop: asyncio.Event,
     ) -> None:
-        self._connection = connection
-        self._dialect = dialect
-        self._settings = settings
-        self._stop = stop
         now = monotonic()
         self._activity = Activity(
             settings.idle_timeout_s, settings.slow_client_timeout_s, now, dialect.stall_timeout_s
         )
+        max_bytes = settings.max_message_bytes or dialect.max_message_bytes
+        self.exchange = Exchange(dialect, self._activity, max_bytes)
+        self._connection = connection
+        self._dialect = dialect
+        self._settings = settings
+        self._stop = stop
         self._rate = MessageRate(settings.max_message_rate, now)
-        self._has_finished = False
-        self._greeted = asyncio.Event()
-        self._turn_to_send = asyncio.Lock()
-        self._unsent: deque[Frame] = deque()
-        self._replies: asyncio.Queue[Error | Reply] = asyncio.Queue(_MAX_UNSENT_REPLIES)
+        self._generation = 0  # Of the checkpoint that holds all frames so far.
+        self._has_frames = asyncio.Event()
+        self._has_room = asyncio.Event()
 
-    async def run(self, channel: Channel[Input, Output]) -> Error | None:
+    @property
+    def is_resumable(self) -> bool:
+        return self.exchange.journal is not None
+
+    def open(self, channel: GatewayChannel, opening: Open, token: str | None) -> None:
+        exchange = self.exchange
+        exchange.inputs_received = self._connection.frames_received
+        if token is not None:
+            exchange.journal = Journal()
+            exchange.queue(self._dialect.offer_resume(token, self._settings.resume_hold_s))
+            self._keep_checkpoints(channel)
+        channel.post(opening, is_held=self.is_resumable)
+        self._stepped(channel)
+
+    async def resume(
+        self, channel: GatewayChannel, parts: Mapping[str, bytes], wish: Resumption
+    ) -> None:
+        greeting = self.exchange.restore(parts, wish.last_seq, wish.token)
+        self._keep_checkpoints(channel)
+        await self._connection.send(greeting)
+
+    async def run(self, channel: GatewayChannel) -> Error | None:
         """Relay until the session ends, and return why, unless it ended well."""
+        if self.exchange.outcome is not None:  # Its client has only missed the end.
+            return self.exchange.outcome.error
         try:
             return await first_of(
                 self._relay_input(channel),
                 self._relay_output(channel),
-                self._relay_replies(),
+                self._send_frames(channel),
                 self._watch(),
             )
+        except ChannelEndedError as ended:
+            return _ENDINGS[ended.ending]
         except ClientGoneError:
             raise
         except Exception:
@@ -71,97 +105,105 @@ class Relay:
     async def close(self, error: Error | None, admitted: bool) -> None:
         """Give the client the events that it is still owed, and close its socket."""
 
+        async def say_farewell() -> None:
+            await self._send_first(len(self.exchange.unsent))
+            await self._connection.close(*self.exchange.close_frame(admitted))
+
         async def patience() -> None:
             if await wait_up_to(self._stop, _FAREWELL_S):
                 await asyncio.sleep(LAST_WORDS_S / 2)
 
-        await first_of(self._say_farewell(error, admitted), patience())
+        self.exchange.conclude(error)
+        await first_of(say_farewell(), patience())
 
-    async def _say_farewell(self, error: Error | None, admitted: bool) -> None:
-        while self._greeted.is_set() and not self._replies.empty():
-            await self._send(self._replies.get_nowait())
-        if error is not None:
-            await self._send(error)
-        for index in sorted(self._activity.responses):
-            await self._send(ResponseEnded(index, "failed", error.code if error else None))
-        await self._send(Closed(error))
-        if error is not None and not self._activity.is_open and error.code not in SERVERS_FAULT:
-            admitted = False  # To the caller it is all one whether gateway or worker refused it.
-        await self._connection.close(*self._dialect.close_frame(error, admitted))
+    def _keep_checkpoints(self, channel: GatewayChannel) -> None:
+        channel.keep_checkpoints(
+            lambda: (self.exchange.checkpoint_changes(), channel.inbox.read_seq)
+        )
 
-    async def _relay_input(self, channel: Channel[Input, Output]) -> None:
+    def _stepped(self, channel: GatewayChannel) -> None:
+        if self.is_resumable:
+            self._generation = channel.save()
+        if self.exchange.unsent:
+            self._has_frames.set()
+
+    async def _relay_input(self, channel: GatewayChannel) -> None:
+        exchange = self.exchange
         while True:
-            if not channel.outbox.has_room and not self._has_finished:
+            if not channel.outbox.has_room and not exchange.has_finished:
                 self._activity.waiting_for_model(True, monotonic())
                 await channel.room()  # Until then the socket is not read, so the client waits.
                 self._activity.waiting_for_model(False, monotonic())
+            while not exchange.has_room_for_replies:
+                await self._more_room()
             frame, now = await self._connection.receive(), monotonic()
-            pause_s = await self._take(frame, channel, now)
+            pause_s = self._take(frame, channel, now)
             if pause_s or monotonic() - now > _MAX_TURN_S:
                 await asyncio.sleep(pause_s)
 
-    async def _take(self, frame: Frame, channel: Channel[Input, Output], now: float) -> float:
+    def _take(self, frame: Frame, channel: GatewayChannel, now: float) -> float:
         """Pass one frame on, and return how long to pause before the next."""
+        exchange = self.exchange
         pause_s, warning = self._rate.count(now)
-        if self._has_finished:  # We read on only to notice a disconnect.
+        if self.is_resumable and (acknowledged_seq := ack_in(frame)) is not None:
+            exchange.trim_journal(acknowledged_seq)
             return pause_s
-        self._activity.received(now)
-        if warning is not None and self._dialect.warns_of_rate:
-            await self._replies.put(warning)
-        try:
-            check_size(frame, self._settings.max_message_bytes or self._dialect.max_message_bytes)
-            for event in self._dialect.decode(frame):
-                if isinstance(event, Reply):
-                    await self._replies.put(event)
-                    continue
-                channel.post(event)
-                if isinstance(event, Finish):
-                    self._has_finished = True
-                    self._activity.waiting_for_model(True, now)
-        except FleetError as error:
-            await self._replies.put(Error.of(error))
+        if not exchange.has_finished:
+            self._activity.received(now)
+            if warning is not None and self._dialect.warns_of_rate:
+                exchange.reply(warning)
+        had_finished = exchange.has_finished
+        for event in exchange.from_client(frame):
+            channel.post(event, is_held=self.is_resumable)
+        if exchange.has_finished and not had_finished:
+            self._activity.waiting_for_model(True, now)
+        self._stepped(channel)
         return pause_s
 
-    async def _relay_output(self, channel: Channel[Input, Output]) -> Error | None:
+    async def _relay_output(self, channel: GatewayChannel) -> Error | None:
         while True:
+            while not self.exchange.has_room_for_output:
+                await self._more_room()
             try:
                 event = await channel.receive()
-            except ChannelEndedError as ended:
-                return _ENDINGS[ended.ending]
             except EnvelopeError as error:
                 log.warning("session %s: skipped an output: %s", channel.lease.session, error)
                 continue
             if isinstance(event, Closed):
+                self.exchange.conclude(event.error)
+                self._stepped(channel)
                 # A worker leaves once the slot is free. By waiting for that, we let a client that
                 # has seen its socket close count on being admitted again.
                 await wait_up_to(channel.ended, _SLOT_RELEASE_S)
                 return event.error
-            await self._send(event)
-            if isinstance(event, self._dialect.greets_at):
-                self._greeted.set()
+            self.exchange.from_worker(event)
+            self._stepped(channel)
 
-    async def _relay_replies(self) -> None:
-        # A task of its own, so that input goes on while the client is not reading.
-        await self._greeted.wait()
+    async def _send_frames(self, channel: GatewayChannel) -> None:
         while True:
-            await self._send(await self._replies.get())
+            self._has_frames.clear()
+            # The last frames wait until the slot is free, and are sent with the closing one.
+            if not (count := len(self.exchange.unsent)) or self.exchange.outcome is not None:
+                await self._has_frames.wait()
+                continue
+            await channel.saved(self._generation)
+            await self._send_first(count)
+
+    async def _send_first(self, count: int) -> None:
+        """If it is cancelled, the next call sends what is left."""
+        for _ in range(count):
+            self._activity.sending(monotonic())
+            await self._connection.send(self.exchange.unsent[0])
+            self.exchange.sent()
+            self._has_room.set()
+        self._activity.sent(monotonic())
+
+    async def _more_room(self) -> None:
+        self._has_room.clear()
+        await self._has_room.wait()
 
     async def _watch(self) -> Error:
         while (overdue := self._activity.overdue(monotonic())) is None:
             if await wait_up_to(self._stop, self._activity.next_check_s(monotonic())):
                 return SHUTTING_DOWN
         return overdue
-
-    async def _send(self, event: Output | Reply) -> None:
-        """If it is cancelled, the next call sends what is left: an event is encoded only once."""
-        if isinstance(event, Reply):
-            self._unsent.append(event.frame)
-        else:
-            self._unsent.extend(self._dialect.encode(event))
-            self._activity.note(event)
-        async with self._turn_to_send:
-            self._activity.sending(monotonic())
-            while self._unsent:
-                await self._connection.send(self._unsent[0])
-                self._unsent.popleft()
-            self._activity.sent(monotonic())

@@ -41,6 +41,12 @@ class GatewaySettings(PlaneSettings):
     slow_client_timeout_s: float = Field(
         default=30.0, gt=0, description="seconds for which a client may neither read nor send"
     )
+    recovery_timeout_s: float = Field(
+        default=30.0, ge=0, description="seconds that a lost worker's session waits for a free slot"
+    )
+    resume_hold_s: float = Field(
+        default=30.0, ge=1, le=60, description="seconds for which a client may resume its session"
+    )
     stall_timeout_s: float = Field(
         default=60.0, gt=0, description="seconds for which a video may have no chunk and no ping"
     )

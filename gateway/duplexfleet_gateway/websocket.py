@@ -17,6 +17,11 @@ logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
 class BoundedWebSocket(WebSocketsSansIOProtocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn would report 1005, which is also what a browser's plain `close()` gives.
+        self.queue.put_nowait({"type": "websocket.disconnect", "code": 1006})
+        super().connection_lost(exc)
+
     def handle_ping(self) -> None:
         if self.writable.is_set():
             super().handle_ping()

@@ -11,6 +11,7 @@ COMMANDS = {
     "up": "run a whole fleet on this machine: Redis, a gateway and workers",
     "gateway": "run one gateway",
     "worker": "run one worker",
+    "drain": "move a worker's calls to other workers, and stop it",
     "watch": "show a video or a picture to a vision model",
     "talk": "put a spoken question to a voice or lockstep model",
     "render": "generate a video from a prompt, steered by a script",

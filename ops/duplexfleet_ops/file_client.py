@@ -15,6 +15,7 @@ from rich.progress import Progress
 from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.errors import Code, FleetError, SetupError
+from duplexfleet.resuming import ResumingSocket
 from duplexfleet.settings import Settings, Token
 from duplexfleet.sockets import DEFAULT_URL, why_closed
 
@@ -44,7 +45,7 @@ def kind_of(model: str, url: str) -> str:
     return model
 
 
-async def next_frame(socket: ClientConnection) -> str | bytes:
+async def next_frame(socket: ClientConnection | ResumingSocket) -> str | bytes:
     try:
         async with asyncio.timeout(_PATIENCE_S):
             return await socket.recv()

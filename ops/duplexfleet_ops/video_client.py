@@ -7,10 +7,9 @@ from time import monotonic
 
 import msgspec
 import websockets
-from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.errors import FleetError
-from duplexfleet.sockets import open_socket
+from duplexfleet.resuming import ResumingSocket, resuming_socket
 from duplexfleet.tasks import running, wait_up_to
 from duplexfleet_ops.file_client import next_frame
 
@@ -74,13 +73,13 @@ class VideoCall:
     config: Config
     warnings: list[str]
 
-    def __init__(self, socket: ClientConnection) -> None:
+    def __init__(self, socket: ResumingSocket) -> None:
         self._socket = socket
 
     async def send(self, kind: str, /, **fields: object) -> None:
         given = {name: value for name, value in fields.items() if value is not None}
         with contextlib.suppress(websockets.ConnectionClosed):  # The reader will tell why.
-            await self._socket.send(msgspec.json.encode({"type": kind, **given}), text=True)
+            await self._socket.send(msgspec.json.encode({"type": kind, **given}).decode())
 
     async def receive(self) -> Message:
         """An error is raised, unless it is only the refusal of an interaction."""
@@ -102,7 +101,7 @@ class VideoCall:
 
 @contextlib.asynccontextmanager
 async def video_call(url: str, token: str | None, **start: object) -> AsyncIterator[VideoCall]:
-    async with await open_socket(url, "/v1/realtime/video", token) as socket:
+    async with resuming_socket(url, "/v1/realtime/video", token, resume=True) as socket:
         call = VideoCall(socket)
         await call.send("session.start", **start)
         greeting = await call.receive()

@@ -8,13 +8,12 @@ async with connect("ws://127.0.0.1:8090") as session:
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Self
 
 import msgspec
 import pybase64
 import websockets
-from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import (
@@ -30,7 +29,8 @@ from duplexfleet.events import (
     Text,
 )
 from duplexfleet.limits import MAX_OPEN_S
-from duplexfleet.sockets import DEFAULT_URL, open_socket, why_closed
+from duplexfleet.resuming import ResumingSocket, resuming_socket
+from duplexfleet.sockets import DEFAULT_URL, why_closed
 
 __all__ = ["ClientSession", "ServerEvent", "connect"]
 
@@ -45,10 +45,15 @@ class ClientSession:
     Any call raises `FleetError` if the session ends abnormally.
     """
 
-    def __init__(self, socket: ClientConnection, opened: Opened) -> None:
+    def __init__(self, socket: ResumingSocket, opened: Opened) -> None:
         self.opened = opened
         self._socket = socket
         self._last_error: Error | None = None
+
+    @property
+    def resumes(self) -> int:
+        """How often the session has gone on over a new connection."""
+        return self._socket.resumes
 
     async def send_text(self, text: str) -> None:
         await self._append("text", text)
@@ -95,7 +100,7 @@ class ClientSession:
     async def __anext__(self) -> ServerEvent:
         while True:
             try:
-                event = _parse(msgspec.json.decode(await self._socket.recv(decode=False)))
+                event = _parse(msgspec.json.decode(await self._socket.recv()))
             except websockets.ConnectionClosedOK:
                 raise StopAsyncIteration from None
             except websockets.ConnectionClosedError as closed:
@@ -110,7 +115,7 @@ class ClientSession:
 
     async def _send(self, **event: object) -> None:
         try:
-            await self._socket.send(msgspec.json.encode(event), text=True)
+            await self._socket.send(msgspec.json.encode(event).decode())
         except websockets.ConnectionClosed as closed:
             raise self._why(closed) from None
 
@@ -123,21 +128,26 @@ class ClientSession:
 
 @contextlib.asynccontextmanager
 async def connect(
-    url: str = DEFAULT_URL,
+    url: str | Sequence[str] = DEFAULT_URL,
     *,
     model: str | None = None,
     token: str | None = None,
     session_id: str | None = None,
+    resume: bool = True,
 ) -> AsyncIterator[ClientSession]:
-    """Open a session on the gateway at `url`. A refusal is raised as a `FleetError`."""
-    async with await open_socket(url, _ROUTE, token, model=model, session_id=session_id) as socket:
+    """Open a session on the gateway at `url`. A refusal is raised as a `FleetError`.
+
+    With `resume`, a lost connection is made again, to the next URL if there are several.
+    """
+    query = {"model": model, "session_id": session_id}
+    async with resuming_socket(url, _ROUTE, token, resume, **query) as socket:
         yield ClientSession(socket, await _greeting(socket))
 
 
-async def _greeting(socket: ClientConnection) -> Opened:
+async def _greeting(socket: ResumingSocket) -> Opened:
     try:
         async with asyncio.timeout(2 * MAX_OPEN_S):
-            message = msgspec.json.decode(await socket.recv(decode=False))
+            message = msgspec.json.decode(await socket.recv())
     except (websockets.ConnectionClosed, TimeoutError):
         raise FleetError(Code.CONNECTION_LOST, "the gateway did not open the session") from None
     if isinstance(refusal := _parse(message), Error):

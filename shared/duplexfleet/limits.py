@@ -11,3 +11,4 @@ MAX_CLIP_S = 600
 MAX_APPEND_BYTES = 15 * MIB  # Of audio, on the realtime route.
 MAX_TURN_S = 3600
 MAX_OPEN_S = 30
+MAX_RESTORE_S = 120

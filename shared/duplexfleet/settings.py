@@ -59,8 +59,8 @@ class Settings(BaseModel):
         }
 
 
-class PlaneSettings(Settings):
-    """What every gateway and worker needs in order to join a fleet."""
+class RedisSettings(Settings):
+    """Where a fleet is."""
 
     redis_url: str = Field(
         default="redis://127.0.0.1:6379",
@@ -70,11 +70,22 @@ class PlaneSettings(Settings):
     redis_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = Field(
         default="duplexfleet", description="prefix of every key, so that fleets can share one Redis"
     )
+
+
+class PlaneSettings(RedisSettings):
+    """What every gateway and worker needs in order to join a fleet."""
+
     lease_ttl_s: float = Field(
         default=3.0,
         ge=0.5,
         le=20,
         description="seconds of silence after which a process counts as dead",
+    )
+    outage_timeout_s: float = Field(
+        default=30.0, gt=0, description="seconds for which a session outlasts the loss of Redis"
+    )
+    retention_s: float = Field(
+        default=60.0, ge=0, le=86_400, description="seconds that a closed session's keys are kept"
     )
     drain_timeout_s: float = Field(
         default=30.0, ge=0, description="seconds for which open sessions are served after SIGTERM"

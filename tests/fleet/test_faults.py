@@ -1,12 +1,14 @@
-"""Processes that die, freeze or are told to stop, and Redis connections that break."""
+"""Faults that leave a call nowhere to go, and Redis connections that break."""
 
 import asyncio
 import random
 import signal
 
-from tests.support.processes import PROBE, Redis
+from tests.support.processes import PROBE, QUICK, Redis
 from tests.support.waiting import eventually, until
 from tests.support.wire import dial, refusal, spoken, types
+
+IMPATIENT = "--recovery-timeout", 0.3
 
 
 def assert_lost(wire, events, code):
@@ -19,8 +21,8 @@ def assert_lost(wire, events, code):
     assert wire.socket.close_reason == code
 
 
-async def test_a_killed_workers_callers_get_a_named_error(fleet):
-    worker, gateway = fleet.worker(*PROBE), fleet.gateway()
+async def test_with_no_other_worker_a_killed_ones_callers_get_a_named_error(fleet):
+    worker, gateway = fleet.worker(*PROBE), fleet.gateway(*IMPATIENT)
     async with dial(gateway, model="probe") as wire:
         await wire.say("count")
         await wire.until("response.delta")
@@ -36,26 +38,26 @@ async def test_a_killed_workers_callers_get_a_named_error(fleet):
 
 
 async def test_a_worker_that_was_paused_past_its_lease_writes_nothing_more(fleet):
-    worker, gateway = fleet.worker(*PROBE, "--slots", 1), fleet.gateway()
+    worker, gateway = fleet.worker(*PROBE, "--slots", 1, *QUICK), fleet.gateway(*IMPATIENT)
     async with dial(gateway, model="probe") as wire:
         await wire.say("count")
         await wire.until("response.delta")
         worker.signal(signal.SIGSTOP)
         assert_lost(wire, await wire.rest(), "worker_lost")
     (stream,) = fleet.keys("session:*:out")
-    before = fleet.redis.client.xrange(stream)
+    before = fleet.redis.client.xrevrange(stream, count=1)
     await eventually(lambda: gateway.models() == {})
     worker.signal(signal.SIGCONT)
     await eventually(lambda: gateway.models().get("probe", {}).get("slots") == 1)
     async with dial(gateway, model="probe") as wire:
         assert await wire.ask("count 2") == "0 1 "
-    assert fleet.redis.client.xrange(stream) == before
+    assert fleet.redis.client.xrevrange(stream, count=1) == before
 
 
 async def test_a_worker_stuck_in_a_step_loses_its_sessions_and_returns_when_it_ends(
     fleet, tmp_path
 ):
-    worker, gateway = fleet.worker(*PROBE, "--step-timeout", 0.5), fleet.gateway()
+    worker, gateway = fleet.worker(*PROBE, "--step-timeout", 0.5, *QUICK), fleet.gateway(*IMPATIENT)
     async with dial(gateway, model="probe") as wire:
         await wire.say(f"hang {tmp_path}/go")
         assert_lost(wire, await wire.rest(), "worker_lost")
@@ -109,10 +111,10 @@ async def test_a_reply_completes_when_its_subscriber_is_killed_and_cannot_return
     assert types(events)[-1] == "response.done"
 
 
-async def test_without_redis_callers_are_told_and_the_fleet_returns_with_it(disposable_fleet):
+async def test_without_redis_for_too_long_callers_are_told_and_the_fleet_returns(disposable_fleet):
     fleet = disposable_fleet
-    fleet.worker("echo")
-    gateway = fleet.gateway()
+    fleet.worker("echo", "--outage-timeout", 2)
+    gateway = fleet.gateway("--outage-timeout", 2)
     async with dial(gateway, model="echo") as wire:
         await wire.say("hello")
         await wire.until("response.delta")

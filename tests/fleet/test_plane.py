@@ -5,15 +5,13 @@ import contextlib
 import random
 import types
 
-import pytest
-
 from duplexfleet import envelope
 from duplexfleet.events import Audio, Delta, Text
 from duplexfleet.plane import registry, scripts
 from duplexfleet.plane.admission import admit
-from duplexfleet.plane.channel import ChannelEndedError, Ending
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.writer import Write
 from duplexfleet_gateway.gateway import GATEWAY_SIDE
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from duplexfleet_workers.runtime.worker import worker_side
@@ -47,7 +45,9 @@ async def session(links, name="name"):
 
 async def append(link, side, lease, seq, fence=None):
     fence = fence or lease.fence
-    refused = await link.control.script(scripts.APPEND, side, lease.session, fence, seq, ENTRY)
+    write = Write(seq, [(seq, ENTRY)]).arguments()
+    holder = side, link.process_id, lease.session, fence
+    refused = await link.control.script(scripts.APPEND, *holder, *write)
     return not refused
 
 
@@ -64,13 +64,15 @@ async def test_a_repeated_write_is_stored_once_and_a_stale_fence_never(fleet):
     assert [entry_id for entry_id, _ in stored] == [b"1-0", b"2-0", b"3-0"]
 
 
-async def test_a_lapsed_lease_is_neither_honoured_nor_revived(fleet):
-    async with linked(fleet) as links, session(links) as (front, back):
-        fleet.redis.client.hset(links.worker.keys("session", back.lease.session), "worker_until", 1)
-        back.post(Text("too late"))
-        await asyncio.gather(front.ended.wait(), back.ended.wait())
-        assert (front.ending, back.ending) == (Ending.PEER_LEFT, Ending.LEASE_LOST)
+async def test_a_lapsed_lease_is_not_honoured_until_it_is_asserted_again(fleet):
+    async with linked(fleet) as links:
+        lease = await place(links)
+        fleet.redis.client.hset(links.worker.keys("session", lease.session), "worker_until", 1)
+        assert not await append(links.worker, "worker", lease, 1)
         assert fleet.keys("session:*:out") == []
+        async with links.gateway.attach(lease) as front, links.worker.attach(lease) as back:
+            back.post(Delta(1, Text("late")))
+            assert await front.receive() == Delta(1, Text("late"))
 
 
 async def test_late_input_creates_no_state_and_every_key_expires(fleet):
@@ -84,10 +86,11 @@ async def test_late_input_creates_no_state_and_every_key_expires(fleet):
             limit_ms = 3_600_000 if key.endswith(":models") else 60_000
             assert 0 < fleet.redis.client.pttl(key) <= limit_ms, key
         fleet.redis.client.delete(*fleet.keys())  # As when they have expired.
-        for side in ("gateway", "worker"):
-            assert not await append(links.gateway, side, front.lease, 1)
-            await links.gateway.control.script(scripts.SYNC, side, 3000, front.lease.session, 1, 1)
-            await links.gateway.control.script(scripts.LEAVE, side, front.lease.session, 1)
+        for side, link in vars(links).items():
+            holder, claim = (side, link.process_id), (front.lease.session, 1)
+            assert not await append(link, side, front.lease, 1)
+            await link.control.script(scripts.SYNC, *holder, 3000, *claim, 1, 0, 0, 0)
+            await link.control.script(scripts.LEAVE, *holder, *claim, 1, 60_000)
         assert fleet.keys() == []
 
 
@@ -103,16 +106,17 @@ async def test_a_live_sessions_keys_are_kept_and_its_streams_trimmed(fleet):
         await eventually(lambda: client.pttl(stream) > 30_000 and client.xlen(stream) == 32)
 
 
-async def test_entries_that_redis_lost_end_the_session_instead_of_leaving_a_gap(fleet):
+async def test_entries_that_redis_lost_are_written_again(fleet):
     async with linked(fleet) as links, session(links) as (front, back):
+        back.keep_checkpoints(None)  # So it needs them all.
         front.post(Text("one"))
         await back.receive()
-        fleet.redis.client.hset(
-            links.worker.keys("session", back.lease.session), "gateway_wrote", 0
-        )
+        key = links.worker.keys("session", back.lease.session)
+        fleet.redis.client.hset(key, "gateway_wrote", 0)
+        fleet.redis.client.delete(f"{key}:in")
         front.post(Text("two"))
-        with pytest.raises(ChannelEndedError):
-            await back.receive()
+        assert await back.receive() == Text("two")
+        assert fleet.redis.client.xlen(f"{key}:in") == 2
 
 
 async def test_a_large_entry_publishes_only_its_id(fleet):

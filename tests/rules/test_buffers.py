@@ -50,7 +50,7 @@ def test_tiny_events_fill_the_window_too_and_reading_opens_it():
     assert len(outbox.unsent) < 50
     outbox.stored(len(outbox.unsent))
     assert not outbox.has_room
-    outbox.peer_read(1)
+    outbox.release(1)
     assert outbox.has_room
 
 

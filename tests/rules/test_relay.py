@@ -19,14 +19,14 @@ async def test_a_terminal_event_that_was_stuck_when_the_session_ended_is_sent_on
         sent.append(json.loads(frame)["type"])
 
     async def next_output():
-        return outputs.pop(0)
+        return outputs.pop(0) if outputs else await asyncio.Future()
 
     async def close(code, _):
         sent.append(code)
 
     connection = types.SimpleNamespace(receive=asyncio.Event().wait, send=send, close=close)
     channel = types.SimpleNamespace(
-        receive=next_output, outbox=types.SimpleNamespace(has_room=True)
+        receive=next_output, saved=asyncio.sleep, outbox=types.SimpleNamespace(has_room=True)
     )
     relay = Relay(connection, RealtimeDialect("audio"), GatewaySettings(), stop)
     await relay.close(await relay.run(channel), admitted=True)

@@ -23,10 +23,13 @@ from duplexfleet.events import (
     Text,
     Visual,
 )
-from duplexfleet.plane.channel import Channel, Chores, Lease
+from duplexfleet.plane.channel import Channel
+from duplexfleet.plane.chores import Chores
+from duplexfleet.plane.leases import Lease
 from duplexfleet_workers.api import Adapter, Model, ModelSpec, VisionHooks
 from duplexfleet_workers.models.vision.model import VisionModel
 from duplexfleet_workers.runtime.driver import Driver
+from duplexfleet_workers.runtime.moves import Moves
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from duplexfleet_workers.runtime.worker import worker_side
 from tests.support.offline import Recorder, assert_well_formed, loaded
@@ -39,12 +42,13 @@ async def drive(model, steps):
 
     async def turn():
         await asyncio.sleep(0)
-        for seq, entry in channel.outbox.next_entries():
-            output.append(unpacker.feed(entry))
-            channel.stored(seq)
+        write = channel.writer.next_write()
+        output.extend(unpacker.feed(entry) for _, entry in write.entries)
+        channel.stored(write)
 
     with ThreadPoolExecutor(2) as threads:
-        driver = asyncio.create_task(Driver(model, channel, threads).run(asyncio.Event()))
+        moves = Moves(None, channel, None, asyncio.Event(), 0)
+        driver = asyncio.create_task(Driver(model, channel, threads, moves).run(asyncio.Event()))
         for step in [Open("s"), *steps, Finish()]:
             if isinstance(step, int):
                 for _ in range(step):
@@ -62,6 +66,8 @@ class Unruly(Model, Adapter):
     """Breaks every rule that an adapter can: the runtime must keep them all the same."""
 
     spec = ModelSpec(id="unruly", input_modalities=("text",), output_modalities=("text",))
+
+    run = Adapter.run
 
     def __init__(self):
         self.running = 0

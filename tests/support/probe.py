@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Probe(Model):
         self.warm_when = settings.warm_when
         self.counter = thread.batcher(self.count, max_batch=64)
         self.blocker = thread.mapper(self.block, max_batch=1)
+        self.hog = thread.mapper(lambda _: [bytes(2**60)], max_batch=8)
         self.released = asyncio.Event()
         self.batch_size = 0
         self.open_sessions = set()
@@ -70,6 +72,8 @@ class ProbeAdapter(Adapter):
                 await self.model.released.wait()
             case Text("raise"):
                 raise RuntimeError("secret detail")
+            case Text("poison"):
+                os._exit(1)
             case Text("crash"):
                 self.session.begin_response()
                 self.session.spawn(anext(self.fail()))
@@ -94,6 +98,10 @@ class ProbeAdapter(Adapter):
     async def hang(self, until_path):
         await self.model.blocker.call(Path(until_path))
         yield Text("unstuck")
+
+    async def starve(self):
+        await self.model.hog.call(None)
+        yield
 
     async def pause(self):
         yield Text("before ")

@@ -21,6 +21,7 @@ from tests.support.waiting import PATIENCE_S, until
 ROOT = Path(__file__).parents[2]
 DUPLEXFLEET = str(Path(sys.executable).with_name("duplexfleet"))
 PROBE = ("probe", "--adapter", "tests.support.probe:Probe")
+QUICK = ("--lease-ttl", 1.5)  # For a process that a test kills, so that it is missed sooner.
 
 _numbers = itertools.count()
 
@@ -145,6 +146,23 @@ class Fleet(contextlib.ExitStack):
         if wait:
             worker.wait_for_line("serving ", patience_s=280)  # It may have weights to download.
         return worker
+
+    def workers(self, count, *args):
+        started = [self.worker(*args, wait=False) for _ in range(count)]
+        for worker in started:
+            worker.id = worker.wait_for_line(r"serving .* as (\S+)\n", patience_s=280)[1]
+        return started
+
+    def sessions(self):
+        """The record of each session that is open, by the name that its client knows."""
+        records = map(self.redis.client.hgetall, self.keys("session:" + "?" * 32))
+        texts = [{k.decode(): v.decode() for k, v in record.items()} for record in records]
+        return {r.get("name"): r for r in texts if r.get("worker_until", "0") != "0"}
+
+    def holder(self, workers):
+        """The worker that has the fleet's one session."""
+        (record,) = self.sessions().values()
+        return next(worker for worker in workers if worker.id == record["worker"])
 
     def keys(self, pattern="*"):
         return sorted(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
-from duplexfleet.plane.channel import Lease
+from duplexfleet.plane.leases import Lease
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.fields import as_json
 

@@ -31,6 +31,9 @@ class PlaneBenchSettings(Settings):
     sessions: int = Field(default=200, ge=1, le=10_000, description="simultaneous sessions")
     seconds: float = Field(default=10.0, ge=0.5, le=3600, description="length of the measurement")
     frame_ms: int = Field(default=80, ge=5, le=1000, description="audio in each frame")
+    resume: bool = Field(
+        default=False, description="sessions that can be resumed, unlike stock ones"
+    )
 
 
 @dataclass
@@ -67,7 +70,9 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         contextlib.AsyncExitStack() as open_sessions,
     ):
         sessions = [
-            await open_sessions.enter_async_context(connect(fleet.url, model="echo"))
+            await open_sessions.enter_async_context(
+                connect(fleet.url, model="echo", resume=settings.resume)
+            )
             for _ in range(settings.sessions)
         ]
         settle_heap()

@@ -1,142 +1,155 @@
 """One end of a session: events go out and come in once each, in order, under flow control."""
 
 import asyncio
-import enum
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-from duplexfleet.envelope import EnvelopeError
+from duplexfleet.envelope import SLICE_BYTES, EnvelopeError
 from duplexfleet.events import Event
 from duplexfleet.limits import KIB
-from duplexfleet.plane.buffers import Inbox, Outbox
+from duplexfleet.plane.buffers import Inbox
+from duplexfleet.plane.chores import Chores
+from duplexfleet.plane.leases import ChannelEndedError, Ending, Lease, Side
+from duplexfleet.plane.writer import Snapshot, Write, Writer
 
 Sent = TypeVar("Sent", bound=Event)
 Received = TypeVar("Received", bound=Event)
-ChannelT = TypeVar("ChannelT")
 
+# After this much traffic the peer is told how far we are, so that its window moves on.
 _REPORT_EVERY_BYTES = 256 * KIB
 
 
-@dataclass(frozen=True)
-class Side:
-    """What differs between the gateway's end of a session and the worker's."""
-
-    name: Literal["gateway", "worker"]
-    reads: Literal["input", "output"]
-    events: Any  # The union type of the events that it reads.
-    window_bytes: int  # How much it may write beyond what the peer has consumed.
-    buffer_bytes: int  # How much unconsumed input it holds in memory.
-
-
-@dataclass(frozen=True)
-class Lease:
-    """The right to write to one session. Redis refuses any write under an older `fence`."""
-
-    session: str
-    fence: int
-
-
-class Ending(enum.Enum):
-    PEER_LEFT = enum.auto()  # On purpose, or by letting its lease lapse.
-    LEASE_LOST = enum.auto()
-
-
-class ChannelEndedError(Exception):
-    def __init__(self, ending: Ending) -> None:
-        super().__init__(ending.name)
-        self.ending = ending
-
-
-class Chore(Generic[ChannelT]):
-    """The channels that are waiting for one of the link's loops, oldest first, each once."""
-
-    def __init__(self) -> None:
-        self._channels: dict[ChannelT, None] = {}
-        self.pending = asyncio.Event()
-
-    def add(self, channel: ChannelT) -> None:
-        self._channels[channel] = None
-        self.pending.set()
-
-    def take(self, limit: int) -> list[ChannelT]:
-        taken = [channel for channel, _ in zip(self._channels, range(limit), strict=False)]
-        for channel in taken:
-            del self._channels[channel]
-        if not self._channels:
-            self.pending.clear()
-        return taken
-
-
-class Chores(Generic[ChannelT]):
-    def __init__(self) -> None:
-        self.write: Chore[ChannelT] = Chore()
-        self.fetch: Chore[ChannelT] = Chore()
-        self.sync: Chore[ChannelT] = Chore()
-
-
 class Channel(Generic[Sent, Received]):
-    """No wait here outlasts the lease: the link ends a channel that it cannot renew."""
+    """No wait here outlasts an outage's time-out: the link ends a channel that it cannot renew."""
 
     def __init__(self, lease: Lease, side: Side, chores: "Chores[Channel[Sent, Received]]") -> None:
         self.lease = lease
-        self.outbox = Outbox(side.window_bytes)
+        self.writer = Writer(side.window_bytes)
+        self.outbox = self.writer.outbox
         self.inbox: Inbox[Received] = Inbox(side.events, side.buffer_bytes)
-        self.renewed_at = time.monotonic()
+        self.on_arrival: Callable[[Received], None] | None = None  # Sees events ahead of the queue.
         self.ending: Ending | None = None
         self.ended = asyncio.Event()
-        self.on_arrival: Callable[[Received], None] | None = None  # Sees events ahead of the queue.
+        self.peer_missing = asyncio.Event()  # Its lease has lapsed; it may yet come back.
+        self.leaves_for_good = True  # Else this side is left for another process to take.
+
+        # The link's notes.
+        self.is_ours = not lease.is_inherited  # Until then, it only keeps its lease alive.
+        self.is_in_doubt = False
+        self.renewed_at = time.monotonic()
+        self.trusts_peer_until = 0.0
+        self.peer_fence = 0
+        self.empty_fetches = 0
+
         self._chores = chores
         self._reported_bytes = 0
-        self._is_sealed = False
+        self._owes_a_report = False
+        self._is_sealed = self._has_closed = False
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
 
+    @property
+    def is_lost(self) -> bool:
+        return self.ending in (Ending.REPLACED, Ending.LEASE_LOST)
+
     # For the session.
 
-    def post(self, event: Sent) -> None:
-        """Queue `event` without waiting for room. An ended channel discards it."""
-        if not self._is_sealed:
-            self.outbox.add(event)
-            self._chores.write.add(self)
+    def post(self, event: Sent, is_held: bool = False) -> None:
+        """Queue `event` without waiting for room. An ended channel discards it.
+
+        One that is held reaches the peer only with a checkpoint that was taken after it.
+        """
+        if self._is_sealed:
+            return
+        writer = self.writer
+        writer.add(event, is_held)
+        writer.is_due |= writer.unsaved_bytes >= _REPORT_EVERY_BYTES
+        if is_held and writer.unsaved_bytes > SLICE_BYTES:  # Else one write might grow and grow.
+            asyncio.get_running_loop().call_soon(writer.take_checkpoint)
+        self._chores.write.add(self)
+
+    def hold(self) -> None:
+        """Whatever is posted from now on waits for a checkpoint."""
+        self.writer.hold_from(self.outbox.last_seq + 1)
+        self._chores.write.add(self)
+
+    def keep_checkpoints(self, snapshot: Snapshot | None) -> None:
+        """With `None`, none is taken for now, and what is held stays so."""
+        self.writer.is_checkpointed = True
+        self.writer.snapshot = None if self._has_closed else snapshot
+        self._chores.write.add(self)
+
+    def save(self) -> int:
+        """Have a checkpoint taken soon, and return its generation."""
+        self.writer.is_due = True
+        self._chores.write.add(self)
+        return self.writer.checkpoints.latest.generation + 1
+
+    async def saved(self, generation: int) -> None:
+        while self.writer.checkpoints.stored.generation < generation:
+            if self.ending is not None and self.is_lost:
+                raise ChannelEndedError(self.ending)
+            await self._more_is_stored()
 
     def seal(self) -> None:
-        """Discard whatever is posted from now on."""
-        self._is_sealed = True
+        """This side is closing: discard whatever is posted from now on."""
+        self._is_sealed = self._has_closed = True
+        self.writer.stop_checkpoints()
+        self._chores.write.add(self)
 
     async def room(self) -> None:
         """Wait until the peer has consumed enough for one more event to be posted."""
         while not self.outbox.has_room and self.ending is None:
-            self._writable.clear()
-            await self._writable.wait()
+            await self._more_is_stored()
 
     async def flush(self) -> None:
         """Wait until Redis holds everything that was posted."""
-        while self.outbox.unsent:
-            self._writable.clear()
-            await self._writable.wait()
+        while not self.writer.is_idle and not self.is_lost:
+            await self._more_is_stored()
 
     async def receive(self) -> Received:
         """Return the next event. All that a peer wrote is delivered before its departure is.
 
         Raises `EnvelopeError` for an event that cannot be read; the next one may be fine.
         """
-        while not self.inbox:
-            if self.ending is Ending.LEASE_LOST or (self.ending and not self.inbox.is_behind):
+        while not self.inbox or self.ending is Ending.REPLACED:
+            if self.ending is not None and (self.is_lost or not self.inbox.is_behind):
                 raise ChannelEndedError(self.ending)
             self._readable.clear()
             await self._readable.wait()
         event = self.inbox.pop()
         if self.inbox.read_bytes - self._reported_bytes >= _REPORT_EVERY_BYTES:
             self._reported_bytes = self.inbox.read_bytes
-            self._chores.sync.add(self)
+            self._report()
         self._fetch_if_behind()
         if isinstance(event, EnvelopeError):
             raise event
         return event
 
     # For the link.
+
+    @property
+    def done_seq(self) -> int:
+        """The last of the peer's entries that no holder of this side will need again."""
+        writer = self.writer
+        return writer.checkpoints.stored.read_seq if writer.is_checkpointed else self.inbox.read_seq
+
+    def beat(self) -> None:
+        latest = self.writer.checkpoints.latest
+        if (latest.read_seq, latest.wrote_seq) != (self.inbox.read_seq, self.outbox.last_seq):
+            self._report()
+        self._chores.sync.add(self)
+
+    def doubt(self) -> None:
+        """Redis no longer agrees with us. Nothing is written until the lease is asserted again."""
+        self.is_in_doubt = True
+        self._chores.write.add(self)
+
+    def own(self) -> None:
+        """An inherited side has been loaded, and is ours from now on."""
+        self.is_ours = True
+        self._chores.sync.add(self)
 
     def offer(self, seq: int, entry: bytes) -> None:
         event = self.inbox.offer(seq, entry)
@@ -150,24 +163,36 @@ class Channel(Generic[Sent, Received]):
         self._fetch_if_behind()
 
     def peer_read(self, seq: int) -> None:
-        self.outbox.peer_read(seq)
+        self.writer.peer_read(seq)
         self._writable.set()
 
-    def stored(self, seq: int) -> None:
-        self.outbox.stored(seq)
-        if self.outbox.unsent:
+    def stored(self, write: Write) -> None:
+        self.writer.stored(write)
+        self._writable.set()
+        if write.commits and self._owes_a_report and not self.writer.is_due:
+            self._owes_a_report = False
+            self._chores.sync.add(self)
+        if not self.writer.is_idle:
             self._chores.write.add(self)
-        else:
-            self._writable.set()
 
     def end(self, ending: Ending) -> None:
-        if self.ending is not Ending.LEASE_LOST:
+        if not self.is_lost:
             self.ending = ending
-        self.seal()
-        self.outbox.unsent.clear()
+        self._is_sealed = True
         for event in (self._readable, self._writable, self.ended):
             event.set()
 
+    def _report(self) -> None:
+        if self.writer.snapshot is None:
+            self._chores.sync.add(self)
+        else:
+            self._owes_a_report = True
+            self.save()
+
+    async def _more_is_stored(self) -> None:
+        self._writable.clear()
+        await self._writable.wait()
+
     def _fetch_if_behind(self) -> None:
-        if self.inbox.wants_fetch and self.ending is not Ending.LEASE_LOST:
+        if self.inbox.wants_fetch and not self.is_lost:
             self._chores.fetch.add(self)

@@ -7,12 +7,15 @@ LAYOUT = {
     "worker": "worker:{}",
     "worker_leases": "worker:{}:leases",
     "worker_offers": "worker:{}:offers",
+    "worker_trials": "worker:{}:trials",
     "models": "models",
     "leases": "leases",
     "name": "name:{}",
     "session": "session:{}",
     "input": "session:{}:in",
     "output": "session:{}:out",
+    "gateway_checkpoint": "session:{}:gateway",
+    "worker_checkpoint": "session:{}:worker",
     "doorbell": "doorbell:{}",
 }
 

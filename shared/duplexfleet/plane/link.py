@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, Self
 
 from duplexfleet.limits import KIB
 from duplexfleet.plane import notices, scripts
-from duplexfleet.plane.channel import Channel, Chore, Chores, Ending, Lease, Received, Sent, Side
+from duplexfleet.plane.channel import Channel, Received, Sent
+from duplexfleet.plane.chores import Chore, Chores
+from duplexfleet.plane.keeper import Keeper
 from duplexfleet.plane.keys import Keys
+from duplexfleet.plane.leases import Ending, Lease, Side
 from duplexfleet.plane.notices import Notice
 from duplexfleet.plane.pipe import Argument, Pipe, RedisUnavailableError
 from duplexfleet.plane.server import RedisServer
@@ -25,6 +29,7 @@ _SESSIONS_PER_FETCH = 4
 _SESSIONS_PER_SYNC = 128
 _ENTRIES_PER_FETCH = 8
 _RETRY_PAUSE_S = 0.05
+_MAX_EMPTY_FETCHES = 10  # A sync apart. Meanwhile the peer may be writing its stream again.
 
 
 class Link(Generic[Sent, Received]):
@@ -37,34 +42,49 @@ class Link(Generic[Sent, Received]):
 
     def __init__(self, settings: PlaneSettings, side: Side) -> None:
         self.process_id = new_process_id(side.name)
-        self.lease_ms = round(settings.lease_ttl_s * 1000)
-        self.beat_s = min(1.0, settings.lease_ttl_s / 3)
+        self.side = side
         self.keys = Keys(settings.redis_prefix)
         self.offered = asyncio.Event()
-        self.may_renew: Callable[[], bool] = lambda: True
-        self._side = side
+        self.asked_to_drain = asyncio.Event()
+        self._settings = settings
         self._server = RedisServer(settings.redis_url)
         # Separate connections, so that leases and admission never queue behind media.
         self.control = Pipe(self._server, self.keys)
+        self.reads = Pipe(self._server, self.keys)
         self._writes = Pipe(self._server, self.keys)
-        self._fetches = Pipe(self._server, self.keys)
+        self.keeper = Keeper(self.control, side, self.process_id, settings.lease_ttl_s)
+        self.lease_ms, self.beat_s = self.keeper.lease_ms, self.keeper.beat_s
         self._channels: dict[str, Channel[Sent, Received]] = {}
         self._chores: Chores[Channel[Sent, Received]] = Chores()
+        self._has_subscribed = False
+        self._disturbed_at = -math.inf
+
+    @property
+    def is_settling(self) -> bool:
+        """Redis was away a moment ago, and may not have heard from every process yet."""
+        return time.monotonic() - self._disturbed_at < self._settings.lease_ttl_s
+
+    @property
+    def sessions_held(self) -> int:
+        return sum(channel.is_ours and not channel.ending for channel in self._channels.values())
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
         """Raises `SetupError` if Redis is unusable now. Later failures are retried."""
         doorbell = self.keys("doorbell", self.process_id)
+        subscriber = Subscriber(
+            self._server, doorbell, self._on_notices, self._on_subscribed, self._on_disturbed
+        )
         try:
             await self._server.check()
             async with running(
-                Subscriber(self._server, doorbell, self._on_notices, self._on_subscribed).run(),
+                subscriber.run(),
                 self.control.run(),
+                self.reads.run(),
                 self._writes.run(),
-                self._fetches.run(),
                 self._keep_up(self._chores.write, self._write, _SESSIONS_PER_WRITE),
                 self._keep_up(self._chores.fetch, self._fetch, _SESSIONS_PER_FETCH),
-                self._keep_up(self._chores.sync, self._sync, _SESSIONS_PER_SYNC),
+                self._keep_up(self._chores.sync, self.keeper.sync, _SESSIONS_PER_SYNC),
                 self._beat(),
             ):
                 yield self
@@ -74,46 +94,60 @@ class Link(Generic[Sent, Received]):
     @contextlib.asynccontextmanager
     async def attach(self, lease: Lease) -> AsyncIterator[Channel[Sent, Received]]:
         """Hold this side of a session for as long as the block runs."""
-        channel = self._channels[lease.session] = Channel(lease, self._side, self._chores)
+        if earlier := self._channels.get(lease.session):  # It has come back to this process.
+            earlier.end(Ending.REPLACED)
+        channel = self._channels[lease.session] = Channel(lease, self.side, self._chores)
         self._chores.sync.add(channel)  # The peer may have written already.
         try:
             yield channel
         finally:
-            del self._channels[lease.session]
+            if self._channels.get(lease.session) is channel:
+                del self._channels[lease.session]
+            for_good = channel.leaves_for_good and not channel.is_lost
             channel.end(Ending.LEASE_LOST)
+            holder = self.side.name, self.process_id, lease.session, lease.fence
+            retention_ms = round(self._settings.retention_s * 1000)
             with contextlib.suppress(RedisUnavailableError):  # Then the lease lapses by itself.
-                await self.control.script(
-                    scripts.LEAVE, self._side.name, lease.session, lease.fence
-                )
+                await self.control.script(scripts.LEAVE, *holder, int(for_good), retention_ms)
 
     def _on_notices(self, message: bytes) -> None:
         for kind, session, seq, body in notices.parse(message):
             if kind == Notice.OFFER:
                 self.offered.set()
-            elif (channel := self._channels.get(session)) is None:
+            elif kind == Notice.DRAIN:
+                self.asked_to_drain.set()
+            elif (channel := self._channels.get(session)) is None or not channel.is_ours:
                 continue
             elif kind == Notice.ENTRY:
                 channel.offer(seq, body)
             elif kind == Notice.READ:
                 channel.peer_read(seq)
+            elif kind == Notice.CHANGED:
+                self._chores.sync.add(channel)
             elif kind == Notice.LEFT:
                 channel.peer_wrote(seq)
                 channel.end(Ending.PEER_LEFT)
 
     def _on_subscribed(self) -> None:
+        if self._has_subscribed:
+            self._on_disturbed()
+        self._has_subscribed = True
         self.offered.set()
         for channel in self._channels.values():
             self._chores.sync.add(channel)
 
+    def _on_disturbed(self) -> None:
+        self._disturbed_at = time.monotonic()
+
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(self.beat_s)
-            lapsed_before = time.monotonic() - self.lease_ms / 1000
+            given_up_before = time.monotonic() - self._settings.outage_timeout_s
             for channel in self._channels.values():
-                if channel.renewed_at < lapsed_before:
+                if channel.renewed_at < given_up_before:
                     channel.end(Ending.LEASE_LOST)
                 else:
-                    self._chores.sync.add(channel)
+                    channel.beat()
 
     async def _keep_up(
         self,
@@ -124,64 +158,67 @@ class Link(Generic[Sent, Received]):
         """Do a chore for everyone who waits. Whoever comes meanwhile shares the next round trip."""
         while True:
             await chore.pending.wait()
-            channels = [c for c in chore.take(limit) if c.ending is not Ending.LEASE_LOST]
+            channels = [channel for channel in chore.take(limit) if not channel.is_lost]
             try:
                 if channels:
                     await do(channels)
             except RedisUnavailableError:
+                self._on_disturbed()
                 for channel in channels:
                     chore.add(channel)
                 await asyncio.sleep(_RETRY_PAUSE_S)
 
     async def _write(self, channels: list[Channel[Sent, Received]]) -> None:
+        if in_doubt := [channel for channel in channels if channel.is_in_doubt]:
+            await self._reassert(in_doubt)
         args: list[Argument] = []
-        last_seqs, size_bytes = {}, 0
+        writes, size_bytes = {}, 0
         for channel in channels:
+            if channel.is_in_doubt or channel.is_lost or not channel.is_ours:
+                continue
             if size_bytes >= _BYTES_PER_WRITE:
                 self._chores.write.add(channel)
-                continue
-            for seq, entry in channel.outbox.next_entries():
-                args += channel.lease.session, channel.lease.fence, seq, entry
-                last_seqs[channel] = seq
-                size_bytes += len(entry)
-        refused = await self._writes.script(scripts.APPEND, self._side.name, *args)
-        for channel, seq in last_seqs.items():
+            elif write := channel.writer.next_write():
+                args += channel.lease.session, channel.lease.fence, *write.arguments()
+                writes[channel] = write
+                size_bytes += write.size_bytes
+        if not writes:
+            return
+        refused = await self._writes.script(scripts.APPEND, self.side.name, self.process_id, *args)
+        for channel, write in writes.items():
             if refused and channel.lease.session.encode() in refused:
-                self._chores.sync.add(channel)  # It finds out why, and ends the channel.
+                channel.doubt()
             else:
-                channel.stored(seq)
+                channel.stored(write)
+
+    async def _reassert(self, channels: list[Channel[Sent, Received]]) -> None:
+        outcomes = await asyncio.gather(
+            *map(self.keeper.reassert, channels), return_exceptions=True
+        )
+        for channel in channels:
+            if not channel.is_in_doubt:
+                self._chores.sync.add(channel)
+        self.offered.set()  # A worker that Redis had forgotten may now advertise itself again.
+        for outcome in filter(None, outcomes):
+            raise outcome
 
     async def _fetch(self, channels: list[Channel[Sent, Received]]) -> None:
         starts = {c: c.inbox.next_seq for c in channels if c.inbox.wants_fetch}
         if not starts:
             return
-        streams = {self.keys(self._side.reads, c.lease.session): c for c in starts}
+        streams = {self.keys(self.side.reads, c.lease.session): c for c in starts}
         after = [f"{seq - 1}-0" for seq in starts.values()]
-        reply = await self._fetches.command(
+        reply = await self.reads.command(
             "XREAD", "COUNT", _ENTRIES_PER_FETCH, "STREAMS", *streams, *after
         )
         found = {stream.decode(): entries for stream, entries in reply or ()}
         for stream, channel in streams.items():
             for entry_id, (_, entry) in found.get(stream, ()):
                 channel.offer(int(entry_id.partition(b"-")[0]), entry)
-            if channel.inbox.next_seq == starts[channel] and channel.inbox.wants_fetch:
-                channel.end(Ending.LEASE_LOST)  # Redis no longer has what the peer wrote.
-
-    async def _sync(self, channels: list[Channel[Sent, Received]]) -> None:
-        if not self.may_renew():
-            return
-        args: list[Argument] = []
-        for channel in channels:
-            args += channel.lease.session, channel.lease.fence, channel.inbox.read_seq
-        states = await self.control.script(scripts.SYNC, self._side.name, self.lease_ms, *args)
-        now = time.monotonic()
-        for channel, state in zip(channels, states, strict=True):
-            if not state:
-                channel.end(Ending.LEASE_LOST)
-                continue
-            peer_is_present, peer_wrote, peer_read = state
-            channel.renewed_at = now
-            channel.peer_wrote(peer_wrote)
-            channel.peer_read(peer_read)
-            if not peer_is_present:
-                channel.end(Ending.PEER_LEFT)
+            if channel.inbox.next_seq > starts[channel] or not channel.inbox.wants_fetch:
+                channel.empty_fetches = 0
+            elif stream in found or channel.ending or channel.empty_fetches >= _MAX_EMPTY_FETCHES:
+                channel.end(Ending.LEASE_LOST)  # Nobody has what the peer wrote any more.
+            else:
+                channel.empty_fetches += 1
+                channel.inbox.forget_peer()

@@ -12,6 +12,13 @@ class Notice(IntEnum):
     READ = 2  # The peer has consumed everything up to `seq`.
     LEFT = 3  # The peer has left the session, and `seq` was its last entry.
     OFFER = 4  # A session was placed on this worker.
+    CHANGED = 5  # A side of the session has passed to another process.
+    DRAIN = 6  # An operator asks this worker to drain.
+
+
+def pack(kind: Notice) -> bytes:
+    """One that is about no session."""
+    return _HEADER.pack(kind, b"", 0, 0)
 
 
 def parse(message: bytes) -> Iterator[tuple[int, str, int, bytes]]:

@@ -34,15 +34,15 @@ class Pipe:
 
     def __init__(self, server: RedisServer, keys: Keys) -> None:
         self._connection = server.connection()
-        self._keys = keys
+        self.keys = keys
         self._waiting: list[tuple[bytes, asyncio.Future[Any]]] = []
         self._wake = asyncio.Event()
         self._complaint: str | None = None
 
     async def script(self, script: Script, *args: Argument) -> Any:
-        reply = await self._submit("EVALSHA", script.sha, 0, self._keys.prefix, *args)
+        reply = await self._submit("EVALSHA", script.sha, 0, self.keys.prefix, *args)
         if isinstance(reply, NoScriptError):
-            reply = await self._submit("EVAL", script.source, 0, self._keys.prefix, *args)
+            reply = await self._submit("EVAL", script.source, 0, self.keys.prefix, *args)
         return self._checked(reply)
 
     async def command(self, *args: Argument) -> Any:

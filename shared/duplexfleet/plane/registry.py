@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from duplexfleet.plane import scripts
-from duplexfleet.plane.channel import Lease
+from duplexfleet.plane import notices, scripts
+from duplexfleet.plane.leases import Lease
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import Pipe
 
@@ -54,13 +54,20 @@ async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Leas
         int(advert.accepting),
         msgspec.json.encode(advert.details),
         " ".join(advert.aliases),
+        link.sessions_held,
         *(lease.session for lease in taken),
     )
-    return [Lease(session.decode(), fence) for session, fence in offers]
+    return [Lease(session.decode(), fence, bool(is_heir)) for session, fence, is_heir in offers]
 
 
 async def withdraw(link: Link[Any, Any]) -> None:
     await link.control.command("ZREM", link.keys("workers"), link.process_id)
+
+
+async def ask_to_drain(pipe: Pipe, worker_id: str) -> None:
+    """The request may be lost: repeat it until the worker has stopped accepting."""
+    doorbell = pipe.keys("doorbell", worker_id)
+    await pipe.command("PUBLISH", doorbell, notices.pack(notices.Notice.DRAIN))
 
 
 async def live_workers(pipe: Pipe) -> list[LiveWorker]:

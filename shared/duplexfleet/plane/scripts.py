@@ -24,9 +24,15 @@ class Script:
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
+ACQUIT = Script("acquit")
 ADMIT = Script("admit")
 ADVERTISE = Script("advertise")
 APPEND = Script("append")
+INHERIT = Script("inherit")
 LEAVE = Script("leave")
+PLACE = Script("place")
+REASSERT = Script("reassert")
+RESUME = Script("resume")
+SUCCEED = Script("succeed")
 SYNC = Script("sync")
 WORKERS = Script("workers")

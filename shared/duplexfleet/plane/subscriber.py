@@ -21,11 +21,13 @@ class Subscriber:
         channel: str,
         on_message: Callable[[bytes], None],
         on_subscribed: Callable[[], None],
+        on_failure: Callable[[], None],
     ) -> None:
         self._server = server
         self._channel = channel
         self._on_message = on_message
         self._on_subscribed = on_subscribed
+        self._on_failure = on_failure
         self._heard = False
 
     async def run(self) -> None:
@@ -39,6 +41,7 @@ class Subscriber:
                 self._on_subscribed()
                 await first_of(self._listen(connection), self._until_silent(connection))
             except FAILURES:
+                self._on_failure()
                 await asyncio.sleep(_RECONNECT_PAUSE_S)
             finally:
                 await connection.disconnect(nowait=True)

@@ -148,6 +148,10 @@ class ModelThread:
         result: Result = await self._submit(function, *args)
         return result
 
+    async def step_ended(self) -> None:
+        """Return once the step that is running, if any, has."""
+        await self._submit(lambda: None)
+
     def busy_for_s(self) -> float:
         return 0.0 if self._step_began_at is None else time.monotonic() - self._step_began_at
 

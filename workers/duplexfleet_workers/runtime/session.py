@@ -167,7 +167,7 @@ class Session:
         return SessionState(self._latest_index, tuple(responses), self._progress)
 
     def restore(self, state: SessionState) -> None:
-        """Before the adapter is restored."""
+        """Before the model opens it."""
         self._latest_index, self._progress = state.latest_index, state.progress
         for stored in state.responses:
             if stored.repeats is None:
@@ -190,6 +190,10 @@ class Session:
         """Return at a moment when a move would cut no response short."""
         while reply := next((r for r in self._responses if r.repeats is None), None):
             await reply.ended()
+
+    def fail(self, error: Exception, failure: str) -> None:
+        if not self._failure.done():
+            self._failure.set_result(explain(error, self.id, Code.MODEL_ERROR, failure))
 
     async def failure(self) -> Error:
         return await asyncio.shield(self._failure)
@@ -231,5 +235,5 @@ class Session:
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
-        if isinstance(error, Exception) and not self._failure.done():
-            self._failure.set_result(explain(error, self.id, Code.MODEL_ERROR, "the model failed"))
+        if isinstance(error, Exception):
+            self.fail(error, "the model failed")

@@ -8,18 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 from duplexfleet.events import Input, Output
 from duplexfleet.limits import MIB
 from duplexfleet.plane import registry
-from duplexfleet.plane.channel import Channel, Ending, Lease, Side
+from duplexfleet.plane.channel import Channel
+from duplexfleet.plane.handover import Handover
+from duplexfleet.plane.leases import Lease, Side
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.driver import Driver
+from duplexfleet_workers.runtime.moves import Moves
 from duplexfleet_workers.runtime.seam import Model
 from duplexfleet_workers.runtime.session import THREADS_PER_SESSION
 from duplexfleet_workers.runtime.settings import ModelSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
+
+_REPLY_PATIENCE_S = 5.0  # For a reply to end, before its session is moved all the same.
 
 
 def worker_side(settings: WorkerSettings) -> Side:
@@ -49,17 +54,19 @@ class Worker:
         self._free_slots = asyncio.Semaphore(self._slots)
         self._channels: set[Channel[Output, Input]] = set()
         self._sessions: set[asyncio.Task[None]] = set()
-        self._is_draining = False
+        self._draining = asyncio.Event()
         self._drained = asyncio.Event()
         self._stop = asyncio.Event()
-        link.may_renew = self._is_making_progress
+        link.keeper.slots = self._slots
+        link.keeper.may_renew = self._is_making_progress
 
     async def serve(self, shutdown: Shutdown) -> None:
         """Returns when the worker has left the fleet. A stuck session's task may outlive it."""
-        log.info("serving %s with %d slots", self._model.spec.id, self._slots)
+        name = self._link.process_id
+        log.info("serving %s with %d slots, as %s", self._model.spec.id, self._slots, name)
         async with running(self._advertise()):
-            await shutdown.requested.wait()
-            self._is_draining = True
+            await first_of(shutdown.requested.wait(), self._link.asked_to_drain.wait())
+            self._draining.set()
             self._link.offered.set()
             if self._sessions and not shutdown.urgent.is_set():
                 log.info("draining %d sessions", len(self._sessions))
@@ -84,7 +91,9 @@ class Worker:
             if is_stuck and not was_stuck:
                 log.error("a step has run for %g s: giving up all sessions", self._step_timeout_s)
             was_stuck = is_stuck
-            told_to_drain = self._is_draining  # Once Redis has heard that, no more offers come.
+            told_to_drain = (
+                self._draining.is_set()
+            )  # Once Redis has heard that, no more offers come.
             if not is_stuck:
                 with contextlib.suppress(RedisUnavailableError):
                     taken = await self._claim(taken)
@@ -94,9 +103,9 @@ class Worker:
 
     async def _claim(self, taken: list[Lease]) -> list[Lease]:
         # Redis takes a slot whose lease has lapsed for free, but it is not until its work stops.
-        lingering = sum(channel.ending is Ending.LEASE_LOST for channel in self._channels)
+        lingering = sum(channel.is_lost for channel in self._channels)
         slots = 0 if self._model.is_overloaded() else max(self._slots - lingering, 0)
-        accepting = not self._is_draining
+        accepting = not self._draining.is_set()
         spec = self._model.spec
         advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)
         offers = await registry.advertise(self._link, advert, taken)
@@ -110,7 +119,10 @@ class Worker:
         async with self._link.attach(lease) as channel, self._free_slots:
             self._channels.add(channel)
             try:
-                await Driver(self._model, channel, self._threads).run(self._stop)
+                patience_s = min(_REPLY_PATIENCE_S, self._settings.drain_timeout_s / 2)
+                handover = Handover(self._link, channel)
+                moves = Moves(handover, channel, self._thread, self._draining, patience_s)
+                await Driver(self._model, channel, self._threads, moves).run(self._stop)
             finally:
                 self._channels.remove(channel)
 
@@ -118,7 +130,7 @@ class Worker:
         self._sessions.remove(task)
         if not task.cancelled() and task.exception():
             log.error("a session's loop failed", exc_info=task.exception())
-        if self._is_draining:
+        if self._draining.is_set():
             self._link.offered.set()
 
 

@@ -1,8 +1,14 @@
--- A worker's heartbeat. The arguments after `aliases` are offers that it has already taken.
--- Returns {session, fence} for each offer that still stands.
+-- A worker's heartbeat. The arguments after `held` are offers that it has already taken.
+-- Returns {session, fence, is an heir} for each offer that still stands.
 
-local worker, lease_ms, kind, model, slots, accepting, details, aliases = unpack(ARGV, 2, 9)
+local worker, lease_ms, kind, model, slots, accepting, details, aliases, held = unpack(ARGV, 2, 10)
 local REMEMBER_MODEL_MS = 3600000
+
+-- A Redis that has forgotten this worker's sessions would give their slots to others.
+if redis.call('EXISTS', worker_key(worker)) == 0
+  and count_unexpired(worker_leases_key(worker)) < tonumber(held) then
+  return {}
+end
 
 redis.call('HSET', worker_key(worker), 'kind', kind, 'model', model, 'slots', slots,
   'lease_ms', lease_ms, 'accepting', accepting, 'details', details, 'aliases', aliases)
@@ -21,10 +27,14 @@ for _, key in ipairs({ workers_key(), leases_key(), worker_leases_key(worker), o
   redis.call('PEXPIRE', key, KEEP_MS)
 end
 
-for i = 10, #ARGV do redis.call('ZREM', offers_key, ARGV[i]) end
+for i = 11, #ARGV do redis.call('ZREM', offers_key, ARGV[i]) end
 local offers = {}
 for _, id in ipairs(redis.call('ZRANGE', offers_key, 0, -1)) do
-  local fence = redis.call('HGET', session_key(id), 'worker_fence')
-  if fence then offers[#offers + 1] = { id, tonumber(fence) } end
+  local session = read_session(id)
+  if session.heir == worker and is_future(session.heir_until) then
+    offers[#offers + 1] = { id, tonumber(session.heir_fence), 1 }
+  elseif session.worker == worker then
+    offers[#offers + 1] = { id, tonumber(session.worker_fence), 0 }
+  end
 end
 return offers

@@ -1,22 +1,39 @@
 -- One side leaves a session. The fleet's count drops at once; the slot stays taken until the
 -- worker leaves too, which it does when the model has stopped working on the session.
+-- With `for_good` 0, the side is only given up, for another process to take. An heir gives up too.
 
-local side, id, fence = unpack(ARGV, 2)
-local peer = PEER[side]
-local own_fence, own_process, wrote, peer_process, peer_until = unpack(redis.call('HMGET',
-  session_key(id), side .. '_fence', side, side .. '_wrote', peer, peer .. '_until'))
-if own_fence ~= fence then return end
+local side, process, id, fence, for_good, retention_ms = unpack(ARGV, 2)
+local peer, key = PEER[side], session_key(id)
+local session = read_session(id)
 
-redis.call('HSET', session_key(id), side .. '_until', 0)
+if not holds(session, side, process, fence) then
+  if holds(session, 'heir', process, fence) and is_future(session.heir_until) then
+    redis.call('HSET', key, 'heir_until', now, 'tries', session.tries_before)
+    if session.worker ~= process or not is_future(session.worker_until) then free_slot(process, id) end
+  end
+  return
+end
+
+local is_own_heir = session.heir == process and is_future(session.heir_until)
+if side == 'worker' and not is_own_heir then free_slot(process, id) end
+if for_good == '0' then
+  if is_future(session[side .. '_until']) then redis.call('HSET', key, side .. '_until', now) end
+  keep(id, KEEP_MS)
+  return
+end
+
+redis.call('HSET', key, side .. '_until', LEFT_FOR_GOOD)
 redis.call('ZREM', leases_key(), id)
-if side == 'worker' then redis.call('ZREM', worker_leases_key(own_process), id) end
 
 -- A backlog that nobody will read goes now, or Redis's memory would not be bounded by the slots.
+redis.call('DEL', CHECKPOINT_KEY[side](id))
 redis.call('XTRIM', STREAM_KEY[peer](id), 'MAXLEN', HISTORY_ENTRIES)
-if not is_future(peer_until) then
+local is_last = not is_present(session, peer)
+if is_last then
+  redis.call('DEL', CHECKPOINT_KEY[peer](id))
   redis.call('XTRIM', STREAM_KEY[side](id), 'MAXLEN', HISTORY_ENTRIES)
 end
 
-keep(id)
-notify(peer_process, LEFT, id, tonumber(wrote), '')
+keep(id, is_last and retention_ms or KEEP_MS)
+notify(session[peer], LEFT, id, tonumber(session[side .. '_wrote']))
 publish()

@@ -1,35 +1,55 @@
--- Renew one side's leases and record how far it has read, given as (session, fence, read).
--- Returns {peer is present, peer wrote, peer read} for each, or {} where the lease is gone.
--- A lapsed lease is never revived: its capacity may already belong to someone else.
+-- Renew leases and record how far their holder has read. Each session is given as: id, fence,
+-- read, what Redis has confirmed of its entries and its checkpoints, and the peer's fence.
+-- Returns {peer's state, peer wrote, peer read, peer's fence} for each, or {} where Redis no longer
+-- agrees with the holder, which has to assert its lease again.
 
-local side, lease_until = ARGV[2], now + ARGV[3]
+local side, process, lease_until = ARGV[2], ARGV[3], now + ARGV[4]
 local peer = PEER[side]
 
-local function sync(id, fence, read)
-  local key = session_key(id)
-  local own_fence, own_until, own_read, own_process,
-    peer_process, peer_until, peer_wrote, peer_read, kept_until = unpack(redis.call('HMGET', key,
-      side .. '_fence', side .. '_until', side .. '_read', side,
-      peer, peer .. '_until', peer .. '_wrote', peer .. '_read', 'kept_until'))
-  if own_fence ~= fence or not is_future(own_until) then return {} end
+local function trim(id, session, read)
+  -- Whoever takes over from the peer needs what it wrote after its checkpoint.
+  local done = math.min(read, tonumber(session[peer .. '_saved']) or read)
+  redis.call('XTRIM', STREAM_KEY[peer](id), 'MINID', math.max(done - HISTORY_ENTRIES + 1, 0))
+end
 
-  redis.call('HSET', key, side .. '_until', lease_until)
+local function sync(id, fence, read, wrote, generation, peer_fence)
+  local session = read_session(id)
+  local function number(field) return tonumber(session[field]) or 0 end
+  local is_closed = session.worker_until == LEFT_FOR_GOOD
+  local role = holds(session, side, process, fence) and side or 'heir'
+  if not holds(session, role, process, fence) or not is_future(session[role .. '_until']) then
+    return {}
+  end
+  if role == 'heir' then
+    if is_closed or session.gateway_until == LEFT_FOR_GOOD then return {} end
+  elseif number(side .. '_wrote') < wrote or number(side .. '_generation') < generation
+    or number(peer .. '_fence') < peer_fence then
+    return {}
+  end
+
   if side == 'worker' then
-    redis.call('ZADD', worker_leases_key(own_process), lease_until, id)
-    redis.call('ZADD', leases_key(), 'XX', lease_until, id)
+    enter(worker_leases_key(process), id, lease_until)
+    if is_future(redis.call('ZSCORE', leases_key(), id)) then enter(leases_key(), id, lease_until) end
+  elseif not is_closed and not take_place(leases_key(), id, lease_until, session.max_sessions) then
+    return {}
   end
-  if read > tonumber(own_read) then
-    redis.call('HSET', key, side .. '_read', read)
-    redis.call('XTRIM', STREAM_KEY[peer](id), 'MINID', math.max(read - HISTORY_ENTRIES + 1, 0))
-    notify(peer_process, READ, id, read, '')
+  redis.call('HSET', session_key(id), role .. '_until', lease_until)
+  if role == side and read > number(side .. '_read') then
+    redis.call('HSET', session_key(id), side .. '_read', read)
+    trim(id, session, read)
+    notify(session[peer], READ, id, read)
   end
-  if kept_until - now < KEEP_MS / 2 then keep(id) end
-  return { is_future(peer_until) and 1 or 0, tonumber(peer_wrote), tonumber(peer_read) }
+  if session.kept_until - now < KEEP_MS / 2 then keep(id, KEEP_MS) end
+
+  local state = session[peer .. '_until'] == LEFT_FOR_GOOD and 'left'
+    or is_present(session, peer) and 'present' or 'missing'
+  return { state, number(peer .. '_wrote'), number(peer .. '_read'), number(peer .. '_fence') }
 end
 
 local states = {}
-for i = 4, #ARGV, 3 do
-  states[#states + 1] = sync(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]))
+for i = 5, #ARGV, 6 do
+  states[#states + 1] = sync(ARGV[i], ARGV[i + 1],
+    tonumber(ARGV[i + 2]), tonumber(ARGV[i + 3]), tonumber(ARGV[i + 4]), tonumber(ARGV[i + 5]))
 end
 publish()
 return states

@@ -1,0 +1,96 @@
+"""The frames of a resumable session, numbered and kept until its client is known to have them.
+
+No I/O here: they are stored as parts of the gateway's checkpoint.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MIB
+from duplexfleet_gateway.connection import Frame
+
+# For a client that acknowledges nothing. It is more than a socket's buffers can lose.
+MAX_BYTES = 8 * MIB
+MAX_AGE_S = 60.0
+
+_PART = "frame-"
+_TEXT, _BINARY = b"t", b"b"
+_MAX_ACK_CHARS = 256
+
+
+class _Ack(msgspec.Struct, tag="session.event_ack"):
+    server_event_seq: int
+
+
+class _Kept(NamedTuple):
+    seq: int
+    size_bytes: int
+    added_at: float
+
+
+def ack_in(frame: Frame) -> int | None:
+    if isinstance(frame, bytes) or len(frame) > _MAX_ACK_CHARS or "session.event_ack" not in frame:
+        return None
+    try:
+        return msgspec.json.decode(frame, type=_Ack).server_event_seq
+    except msgspec.DecodeError:
+        return None
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.last_seq = 0
+        self._kept: deque[_Kept] = deque()
+        self._kept_bytes = 0
+        self._changes: dict[str, bytes | None] = {}
+
+    def add(self, frame: Frame, inputs_received: int, now: float) -> Frame:
+        """Return the frame as it is to be sent. A binary one has no room for its number."""
+        self.last_seq += 1
+        if isinstance(frame, str):
+            stamp = f'"server_event_seq":{self.last_seq},"inputs_received":{inputs_received}'
+            frame = f"{frame[:-1]},{stamp}}}"
+        stored = _TEXT + frame.encode() if isinstance(frame, str) else _BINARY + frame
+        self._changes[f"{_PART}{self.last_seq}"] = stored
+        self._keep(self.last_seq, len(stored), now)
+        return frame
+
+    def trim(self, sent_seq: int, now: float, acknowledged_seq: int = 0) -> None:
+        """The latest frame that was sent stays, however large it is, until it is acknowledged."""
+        while self._kept and (oldest := self._kept[0]).seq <= sent_seq:
+            is_surplus = self._kept_bytes > MAX_BYTES and oldest.seq < sent_seq
+            if not (
+                oldest.seq <= acknowledged_seq or is_surplus or now - oldest.added_at > MAX_AGE_S
+            ):
+                return
+            self._kept_bytes -= self._kept.popleft().size_bytes
+            self._changes[f"{_PART}{oldest.seq}"] = None
+
+    def take_changes(self) -> dict[str, bytes | None]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def restore(
+        self, parts: Mapping[str, bytes], last_seq: int, received_seq: int, now: float
+    ) -> list[Frame]:
+        """Return the frames that follow `received_seq`."""
+        stored = {int(n.removeprefix(_PART)): p for n, p in parts.items() if n.startswith(_PART)}
+        if received_seq > last_seq:
+            message = f"only {last_seq} messages have been sent, not {received_seq}"
+            raise FleetError(Code.INVALID_SESSION_RESUME, message)
+        if received_seq < last_seq - len(stored):
+            message = f"the messages after number {received_seq} are no longer kept"
+            raise FleetError(Code.SESSION_RESUME_EXPIRED, message)
+        self.last_seq = last_seq
+        for seq in sorted(stored):
+            self._keep(seq, len(stored[seq]), now)
+        missed = (stored[seq] for seq in range(received_seq + 1, last_seq + 1))
+        return [part[1:].decode() if part[:1] == _TEXT else part[1:] for part in missed]
+
+    def _keep(self, seq: int, size_bytes: int, now: float) -> None:
+        self._kept.append(_Kept(seq, size_bytes, now))
+        self._kept_bytes += size_bytes

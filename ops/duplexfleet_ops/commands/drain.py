@@ -1,0 +1,59 @@
+"""`duplexfleet drain WORKER`"""
+
+import argparse
+import asyncio
+from time import monotonic
+
+import uvloop
+from pydantic import Field
+
+from duplexfleet.errors import SetupError, excerpt
+from duplexfleet.plane import registry
+from duplexfleet.plane.pipe import Pipe, open_pipe
+from duplexfleet.plane.registry import LiveWorker
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import flags
+
+_POLL_S = 0.1
+
+
+class DrainSettings(RedisSettings):
+    wait_s: float = Field(default=60.0, ge=0, description="seconds to wait for its calls to move")
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("worker", metavar="WORKER", help="its id, or its pid if no other has it")
+    given = flags.parse(parser, argv, {"drain": DrainSettings})
+    name = str(given.pop("worker"))
+    uvloop.run(_drain(name, DrainSettings.load(given)))
+    return 0
+
+
+async def _drain(name: str, settings: DrainSettings) -> None:
+    async with open_pipe(settings.redis_url, settings.redis_prefix) as pipe:
+        worker = _named(name, await registry.live_workers(pipe))
+        await registry.ask_to_drain(pipe, worker.id)
+        give_up_at = monotonic() + settings.wait_s
+        while (now := await _find(pipe, worker.id)) and (now.advert.accepting or now.sessions):
+            if monotonic() > give_up_at:
+                raise SetupError(f"{worker.id} was asked to drain, and has {now.sessions} sessions")
+            if now.advert.accepting:
+                await registry.ask_to_drain(pipe, worker.id)
+            await asyncio.sleep(_POLL_S)
+    print(f"{worker.id} is drained; it had {worker.sessions} sessions")
+
+
+def _named(name: str, workers: list[LiveWorker]) -> LiveWorker:
+    matches = [worker for worker in workers if name in (worker.id, str(worker.advert.details.pid))]
+    if len(matches) == 1:
+        return matches[0]
+    listed = ", ".join(
+        f"{w.id} ({w.advert.model}, pid {w.advert.details.pid} on {w.advert.details.host})"
+        for w in matches or workers
+    )
+    complaint = "several workers have the pid" if matches else "no live worker is"
+    raise SetupError(f"{complaint} {excerpt(name)}; there are: {listed or 'none'}")
+
+
+async def _find(pipe: Pipe, worker_id: str) -> LiveWorker | None:
+    return next((w for w in await registry.live_workers(pipe) if w.id == worker_id), None)

@@ -1,0 +1,58 @@
+"""Who holds which end of a session, and how that can end."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+
+@dataclass(frozen=True)
+class Side:
+    """What differs between the gateway's end of a session and the worker's."""
+
+    name: Literal["gateway", "worker"]
+    reads: Literal["input", "output"]
+    events: Any  # The union type of the events that it reads.
+    window_bytes: int  # How much it may write beyond what the peer has consumed.
+    buffer_bytes: int  # How much unconsumed input it holds in memory.
+
+    @property
+    def writes(self) -> str:
+        return "output" if self.reads == "input" else "input"
+
+
+class Record(Struct, frozen=True):
+    """What Redis is told of a session at its admission, and again if it forgets."""
+
+    name: str
+    opened_at: int
+    max_sessions: int = 0  # 0 is no limit.
+    hold_ms: int = 0  # How long its client may take to resume.
+    token_digest: str = ""
+    model: str = ""
+
+    def fields(self) -> list[str | int]:
+        return [word for pair in structs.asdict(self).items() if pair[1] != "" for word in pair]
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to write to one session. Redis refuses any write under an older `fence`."""
+
+    session: str
+    fence: int
+    is_inherited: bool = False  # Another process had this side first.
+    record: Record | None = None  # A gateway's has it.
+
+
+class Ending(enum.Enum):
+    PEER_LEFT = enum.auto()  # What it wrote can still be read.
+    REPLACED = enum.auto()  # This side has passed to another holder.
+    LEASE_LOST = enum.auto()
+
+
+class ChannelEndedError(Exception):
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.name)
+        self.ending = ending
