@@ -9,6 +9,7 @@ from duplexfleet.errors import Code
 from duplexfleet.plane.keys import LAYOUT
 from duplexfleet.settings import flag_name
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_ops.commands.drain import DrainSettings
 from duplexfleet_ops.commands.render import RenderSettings
 from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
@@ -26,6 +27,7 @@ SETTINGS = (
     LockstepSettings,
     GatewaySettings,
     LaunchSettings,
+    DrainSettings,
     RenderSettings,
     TalkSettings,
     VideoSettings,

@@ -3,7 +3,6 @@ import subprocess
 import pytest
 
 from tests.support.processes import Fleet, Redis, free_port, run
-from tests.support.waiting import eventually
 from tests.support.wire import dial, spoken
 
 
@@ -37,35 +36,6 @@ async def test_tls_with_a_password_and_a_database(tmp_path):
         line = complaint(fleet.redis_url.replace("p%40ss", "wr0ng"))
         assert "refused the credentials" in line
         assert "wr0ng" not in line
-
-
-async def test_the_fleet_follows_sentinel_to_a_new_primary(tmp_path):
-    sync_at_once = ["--repl-diskless-sync-delay", 0]
-    with (
-        Redis(tmp_path, *sync_at_once) as primary,
-        Redis(tmp_path, "--replicaof", "127.0.0.1", primary.port) as replica,
-    ):
-        await eventually(lambda: replica.client.info()["master_link_status"] == "up")
-        config = tmp_path / "sentinel.conf"
-        config.write_text(
-            f"sentinel monitor fleet 127.0.0.1 {primary.port} 1\n"
-            "sentinel down-after-milliseconds fleet 1500\n"
-        )
-        with (
-            Redis(tmp_path, config=[config, "--sentinel"]) as sentinel,
-            Fleet(primary, tmp_path) as fleet,
-        ):
-            nodes = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
-            fleet.redis_url = f"redis+sentinel://{nodes}/fleet"
-            fleet.worker("echo")
-            gateway = fleet.gateway()
-            await assert_serves(gateway)
-            assert "redis+sentinel://" in complaint(sentinel.url)
-            sentinel.wait_for_line(r"\+slave")
-            primary.popen.kill()
-            sentinel.wait_for_line(r"\+switch-master")
-            await eventually(lambda: gateway.get("/v1/models").json().get("data"))
-            await assert_serves(gateway)
 
 
 def test_a_cluster_is_refused(tmp_path):

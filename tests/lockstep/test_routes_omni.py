@@ -61,7 +61,8 @@ async def test_a_call_from_its_update_to_its_close(gateway):
         await wire.send("input_audio_buffer.commit", final=True)
         events = await finish(wire)
     assert wire.greeting["type"] == "session.created"
-    assert {"resume_token", "warnings"}.isdisjoint(wire.greeting | wire.update)
+    assert "warnings" not in wire.greeting | wire.update
+    assert wire.greeting["resume_token"]
     told = wire.greeting["session"]
     assert (told["model"], told["instructions"], told["temperature"]) == ("mirror", SLOW, 0.3)
     assert told["capabilities"]["chunk_period_ms"] == 80

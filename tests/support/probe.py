@@ -81,6 +81,10 @@ class ProbeAdapter(Adapter):
                 name, *args = command.split()
                 self.session.respond(getattr(self, name)(*args))
 
+    async def restore(self, checkpoint):
+        if self.session.id == "unrestorable":
+            raise RuntimeError("secret detail")
+
     async def close(self):
         self.model.open_sessions.remove(self.session.id)
 

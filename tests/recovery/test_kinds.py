@@ -1,0 +1,130 @@
+"""What each kind keeps when its call moves."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from tests.support import llm_servers as llm
+from tests.support.duplex import call, sweep
+from tests.support.processes import QUICK
+from tests.support.realtime import of, said_in, sdk_call, utterance
+from tests.support.video import camera, decoded, viewing, yaw
+from tests.support.waiting import eventually
+from tests.support.wire import dial, spoken, types
+
+
+async def move(fleet, workers, how):
+    holder = fleet.holder(workers)
+    holder.signal(how)
+    await eventually(lambda: fleet.holder(workers) is not holder)
+
+
+async def test_vision_keeps_windows_question_and_seen_events(fleet):
+    workers = fleet.workers(2, "vision", "--adapter", "tests.support.hooks:obedient", *QUICK)
+
+    async def show(segment_id, event_id):
+        gate = {"open": True, "event_id": event_id, "text": event_id}
+        await wire.append("video", {"data": {"gate": gate}, "segment_id": segment_id})
+
+    async with dial(fleet.gateway()) as wire:
+        await show("a", "dog")
+        await show("b", "dog")
+        assert spoken(await wire.until("response.done")) == "dog:a,b"
+        await wire.say("endless")
+        await wire.until("response.delta")
+        await move(fleet, workers, signal.SIGKILL)
+        events = await wire.until("response.delta")
+        assert types(events) == ["response.cancelled", "response.created", "response.delta"]
+        assert (events[0]["reason"], spoken(events)) == ("moved", "endless:a,b")
+        await wire.send("response.cancel")
+        await show("c", "dog")
+        await show("d", "cat")
+        assert spoken(await wire.finish()) == "cat:c,d"
+
+
+async def test_seeded_video_frames_equal_an_undisturbed_run(fleet):
+    workers, gateway = fleet.workers(3, "video", "--model", "preview", *QUICK), fleet.gateway()
+
+    async def watch(*faults):
+        async with viewing(gateway, fps=48, num_frames=120, seed=1) as viewer:
+            await viewer.chunk(0)
+            queued = await viewer.interact(
+                "e", "blue", camera(rotation=yaw(40)), transition_chunks=7
+            )
+            for index, fault in enumerate(faults, 1):
+                await viewer.chunk(2 * index)
+                await move(fleet, workers, fault)
+            assert (await viewer.answer())["type"] == "session.done"
+        boundary = viewer.chunks[queued["generation_chunk_index"] - 1]["boundary_at"]
+        step = min(max(int((queued["arrived_at"] - boundary) * 48), 0), 11) // 4
+        return (queued["generation_chunk_index"], step), viewer
+
+    landing, moved = await watch(signal.SIGTERM, signal.SIGKILL)
+    while (steady := await watch())[0] != landing:  # Where an event lands depends on the clock.
+        pass
+    assert moved.video == steady[1].video
+    assert len(decoded(moved.video)) == 120
+    for field in ("started_event_ids", "active_event_ids", "completed_event_ids"):
+        assert [c[field] for c in moved.chunks] == [c[field] for c in steady[1].chunks]
+
+
+async def test_greedy_lockstep_tokens_equal_an_undisturbed_run(fleet):
+    workers = fleet.workers(3, "lockstep", "--model", "random-tiny", "--slots", 2, *QUICK)
+    gateway, frames = fleet.gateway(), np.split(sweep(40), 40)
+
+    async def talk(fault=None):
+        greedy = {"text_temperature": 0, "audio_temperature": 0}
+        async with call(gateway, "/v1/audio/duplex", persona="A pirate.", **greedy) as wire:
+            events = []
+            for number, frame in enumerate(frames):
+                await wire.socket.send(frame.tobytes())
+                if number == 15 and fault:
+                    holder = fleet.holder(workers)
+                    holder.signal(fault)
+                if number == 30 and fault:
+                    await eventually(lambda: fleet.holder(workers) is not holder)  # noqa: B023
+                events += await wire.until("binary")
+            events += await wire.finish()
+        sound = np.frombuffer(b"".join(event.get("data", b"") for event in events), "<f4")
+        return [event["text"] for event in events if event["type"] == "text"], sound
+
+    tokens, sound = await talk()
+    moved_tokens, moved_sound = await talk(signal.SIGTERM)
+    assert moved_tokens == tokens
+    assert len(set(tokens)) > 3
+    np.testing.assert_allclose(moved_sound, sound, atol=1e-4)
+    assert len((await talk(signal.SIGKILL))[1]) == len(sound)
+
+
+@pytest.mark.slow
+async def test_a_stock_openai_client_finishes_its_conversation(fleet):
+    with llm.ScriptedServer() as server:
+        flags = "--llm-url", server.url, "--asr-model", "openai/whisper-tiny", "--device", "cpu"
+        workers = fleet.workers(3, "voice", *flags, *QUICK)
+        async with sdk_call(fleet.gateway()) as caller:
+            await caller.update(instructions="Be brief.")
+            server.answer(llm.say("It is Paris."), llm.finish())
+            await caller.speak("What is the capital of France?")
+            await caller.until("response.done")
+
+            # Killed in the middle of what the caller says.
+            server.answer(llm.say("It is Rome. And"), llm.hold)
+            server.answer(llm.say("It is Rome."), llm.finish())
+            question = utterance("And what is the capital of Italy?")
+            await caller.append(question[:57_600])
+            events = await caller.until("input_audio_buffer.speech_started")
+            fleet.holder(workers).signal(signal.SIGKILL)
+            await caller.append(question[57_600:])
+            events += await caller.until(caller.audio_delta)
+
+            # And in the middle of the reply.
+            await move(fleet, workers, signal.SIGKILL)
+            events += await caller.until("response.done")
+            again = await caller.until("response.done")
+    assert len(of(events, "input_audio_buffer.speech_started")) == 1
+    assert (events[-1].response.status, again[-1].response.status) == ("cancelled", "completed")
+    assert said_in(again).strip() == "It is Rome."
+    system, first, answer, second = (m["content"] for m in server.requests[-1]["messages"])
+    assert ("Be brief." in system, "France" in first, answer) == (True, True, "It is Paris.")
+    assert "capital of Italy" in second

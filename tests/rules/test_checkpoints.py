@@ -1,0 +1,139 @@
+"""The order of entries and checkpoints, what a replay repeats, and the journal of frames."""
+
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from duplexfleet.envelope import SLICE_BYTES
+from duplexfleet.errors import FleetError
+from duplexfleet.events import Audio, Text
+from duplexfleet.plane.checkpoints import Checkpoints, Commit, generation_of
+from duplexfleet.plane.writer import Writer
+from duplexfleet_gateway import journal
+from duplexfleet_workers.runtime.response import Repeats
+
+SIZES = st.sampled_from([0, 10, SLICE_BYTES, 3 * SLICE_BYTES + 1])
+STEPS = st.one_of(
+    st.tuples(st.just("post"), SIZES, st.booleans()),
+    st.tuples(st.just("change"), st.sampled_from(["a", "b:1", ""]), st.none() | SIZES),
+    st.tuples(st.sampled_from(["write", "write", "take", "beat", "lose"])),
+)
+
+
+@given(st.lists(STEPS, max_size=40))
+def test_at_any_moment_redis_has_a_whole_checkpoint_that_covers_all_held_events(steps):
+    writer, state, taken, held = Writer(2**30), {}, [({}, 0)], []
+    stream, fields, head = [], {}, Commit()
+    is_rewriting = False
+
+    def snapshot():
+        taken.append((dict(state), writer.outbox.last_seq))
+        return writer.checkpoints.changes_to(state), 0
+
+    def write():
+        nonlocal head, is_rewriting
+        batch = writer.next_write()
+        assert not fields.keys() & dict(batch.puts).keys()
+        fields.update(batch.puts)
+        stream.extend(seq for seq, _ in batch.entries)
+        if batch.commits:
+            head, is_rewriting = batch.commit, False
+            assert len(fields) == head.field_count
+            for name in head.drops:
+                del fields[name]
+        writer.stored(batch)
+        assert stream == list(range(1, len(stream) + 1))
+        if not is_rewriting:
+            loaded = Checkpoints()
+            loaded.adopt(
+                head, {n: v for n, v in fields.items() if generation_of(n) <= head.generation}
+            )
+            assert (loaded.parts, head.wrote_seq) == taken[head.generation]
+            assert head.wrote_seq <= len(stream)
+            assert not [seq for seq in held if head.wrote_seq < seq <= len(stream)]
+
+    writer.is_checkpointed, writer.snapshot = True, snapshot
+    for step in steps:
+        match step:
+            case "post", size, is_held:
+                writer.add(Audio(bytes(size)), is_held)
+                held += [writer.outbox.last_seq] * is_held
+            case "change", name, None:
+                state.pop(name, None)
+            case "change", name, size:
+                state[name] = random.Random(len(taken) % 2).randbytes(size)
+            case ("write",):
+                write()
+            case ("take",):
+                writer.take_checkpoint()
+            case ("beat",):
+                writer.is_due = True
+            case ("lose",):
+                stream, fields, is_rewriting = [], {}, bool(writer.checkpoints.latest.generation)
+                writer.rewind()
+    for _ in range(1000):
+        if not writer.is_idle:
+            write()
+    assert (writer.is_idle, len(stream)) == (True, writer.outbox.last_seq)
+
+
+def test_only_the_slices_that_have_changed_are_written():
+    checkpoints, tape = Checkpoints(), bytes(2 * SLICE_BYTES + 5)
+    for parts in ({"tape": tape, "same": b"x"}, {"tape": tape + b"more", "same": b"x"}):
+        checkpoints.add(checkpoints.changes_to(parts), 0, 0, None)
+    assert [len(data) for _, data in checkpoints.latest.puts] == [9]
+
+
+def test_deltas_overtake_a_checkpoint_that_nothing_waits_for():
+    writer = Writer(2**30)
+    writer.snapshot, writer.is_due = lambda: ({"latents": bytes(9 * SLICE_BYTES)}, 0), True
+    writer.stored(writer.next_write())
+    writer.add(Text("now"), is_held=False)
+    write = writer.next_write()
+    assert (len(write.entries), write.commits) == (1, False)
+
+
+FRAMES = st.lists(st.booleans(), max_size=12)  # Whether each has text beside its audio.
+
+
+@given(FRAMES, FRAMES)
+def test_a_replay_with_other_words_repeats_no_audio_and_loses_none(before, again):
+    repeats, sent = Repeats(), []
+    for has_text in before:
+        for content in [Audio(b""), Text("")][: 1 + has_text]:
+            repeats.add(content)
+    for number, has_text in enumerate(again):
+        for content in [Audio(bytes([number])), Text(str(number))][: 1 + has_text]:
+            sent += [] if repeats.take(content) else [content]
+    new = range(len(before), len(again))
+    assert [c.data[0] for c in sent if isinstance(c, Audio)] == list(new)
+    assert {int(c.text) for c in sent if isinstance(c, Text)} >= {n for n in new if again[n]}
+    assert all(int(c.text) >= len(before) - 1 for c in sent if isinstance(c, Text))
+
+
+def test_a_journal_is_bounded_by_size_and_age_but_keeps_what_is_unsent():
+    kept, parts = journal.Journal(), {}
+
+    def missed(after_seq):
+        parts.update(kept.take_changes())
+        stored = {name: part for name, part in parts.items() if part is not None}
+        return journal.Journal().restore(stored, kept.last_seq, after_seq, 0)
+
+    frames = [kept.add(frame, 7, now=0) for frame in [bytes(journal.MAX_BYTES)] * 2 + ['{"a":"é"}']]
+    assert json.loads(frames[2]) == {"a": "é", "server_event_seq": 3, "inputs_received": 7}
+    kept.trim(sent_seq=2, now=0)
+    assert missed(1) == frames[1:]
+    with pytest.raises(FleetError, match="no longer kept"):
+        missed(0)
+    kept.trim(sent_seq=2, now=journal.MAX_AGE_S + 1, acknowledged_seq=99)
+    assert missed(2) == frames[2:]
+    with pytest.raises(FleetError, match="no longer kept"):
+        missed(1)
+
+
+@given(st.text() | st.from_regex(r'\{"type":"session.event_ack","server_event_seq":.{0,30}\}'))
+def test_any_frame_is_an_acknowledgement_or_not(frame):
+    assert type(journal.ack_in(frame)) in (int, type(None))
