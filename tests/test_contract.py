@@ -161,9 +161,9 @@ async def test_contract_of_a_model_that_runs_unprompted(name, tmp_path):
             running = session.start()
             while not chunks_in(session.output):
                 await asyncio.sleep(0)  # Any longer, and a short video might be over.
+            checkpoint, sent = session.adapter.checkpoint(), len(chunks_in(session.output))
             session.session.cancel_responses("client")
             await running
-            checkpoint, sent = session.adapter.checkpoint(), len(chunks_in(session.output))
             assert_well_formed(session.output)
         assert all(type(key) is str and type(part) is bytes for key, part in checkpoint.items())
         assert await made(checkpoint=checkpoint, seed=2) == alone[sent:] != []

@@ -20,7 +20,7 @@ from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_PERSONA
 from duplexfleet_workers.models.lockstep.words import Speller
 from tests.support.moshi_files import write_checkpoint
-from tests.support.offline import assert_well_formed, call, loaded
+from tests.support.offline import Recorder, assert_well_formed, call, loaded
 from tests.support.waiting import PATIENCE_S, eventually
 from tests.test_formats import sample
 
@@ -200,7 +200,11 @@ async def test_an_update_primes_the_row_again_and_keeps_what_it_omits(model):
 
 async def test_a_live_queue_keeps_the_newest_50_frames_and_a_file_loses_none(model):
     pcm = noise(120)
-    live = await said(model, heard(pcm), is_live=True)
+    async with call(model, **SEEDED | {"is_live": True}) as session:
+        with held(model.bundle.engine, "prefill"):
+            await session.feed(heard(pcm))
+        await session.settle()
+    live = session.output
     assert sum(dropped.count for dropped in live.of(e.Dropped)) == 70
     assert_same(live, await said(model, heard(pcm[70 * FRAME_SAMPLES :])))
     file = await said(model, e.Audio(bytes(2 * 1280 * 120), PCM_16K))
@@ -304,14 +308,18 @@ async def test_a_planned_move_goes_on_as_if_nothing_had_happened(model):
     async with call(model, persona="A pirate.", **SEEDED) as first:
         await first.feed(heard(pcm[:cut]))
         await eventually(lambda: len(frames_of(first.output)) >= 5)
-        await first.adapter.pause()
-        checkpoint = first.adapter.checkpoint()
+        async with first.adapter.paused():
+            checkpoint, output = first.adapter.checkpoint(), Recorder(first.output)
+        await first.settle(heard(pcm[cut:]))  # The move is abandoned.
+        assert "codec" in checkpoint.keys() - first.adapter.checkpoint().keys()
     assert all(type(name) is str and type(part) is bytes for name, part in checkpoint.items())
     async with call(model) as _in_the_first_row, call(model, checkpoint) as second:
         await second.settle(heard(pcm[cut:]))
     assert not second.output.of(e.Primed)
-    first.output += second.output
-    assert_same(first.output, await said(model, heard(pcm), persona="A pirate."))
+    output += second.output
+    undisturbed = await said(model, heard(pcm), persona="A pirate.")
+    assert_same(output, undisturbed)
+    assert_same(first.output, undisturbed)
 
 
 async def test_after_a_crash_the_frame_in_flight_is_heard_again(model):

@@ -63,14 +63,19 @@ async def loaded(model_type, **settings):
 class Call:
     def __init__(self, session, adapter, output):
         self.session, self.adapter, self.output = session, adapter, output
+        self._running = None
 
     def start(self):
         """Begin the adapter's own work, and return the task that ends with it."""
-        return self.session.spawn(self.adapter.run())
+        self._running = self._running or self.session.spawn(self.adapter.run())
+        return self._running
 
     async def feed(self, *events):
         for event in events:
-            await self.adapter.handle(event)
+            try:
+                await self.adapter.handle(event)
+            finally:
+                self.session.input_handled()
 
     async def settle(self, *events):
         """Feed `events`, complete all that is due, and return everything said so far."""
@@ -90,7 +95,10 @@ async def call(model, checkpoint=None, **setup):
         try:
             if checkpoint is not None:
                 await adapter.restore(checkpoint)
-            yield Call(session, adapter, output)
+            opened = Call(session, adapter, output)
+            if model.spec.input_modalities:  # One that needs no input is started by its test.
+                opened.start()
+            yield opened
         finally:
             await session.stop_work()
             await adapter.close()

@@ -144,7 +144,7 @@ async def test_frames_at_twice_the_models_pace_for_minutes_keep_memory_flat(monk
                 turn.release()
                 await asyncio.sleep(0)
             assert len(alive) <= 8
-            assert len(session.adapter.checkpoint()) <= 2 + 4
+            assert len(session.adapter.checkpoint()) <= 2 + 8
         assert examined[-1] >= 1200 - 4
         turn.release()
         turn.release()

@@ -8,15 +8,17 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from duplexfleet.client import connect
-from duplexfleet.events import Delta, Error, ResponseEnded, Text, Visual
+from duplexfleet.events import Delta, Error, ResponseEnded, ResponseStarted, Text, Visual
 from duplexfleet.tasks import running
 from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from tests.support import footage
 from tests.support.footage import circle, clip, noisy, saved, square, word
+from tests.support.moves import cut_short, served
 from tests.support.offline import Recorder, call, loaded
 from tests.support.processes import run
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -134,13 +136,18 @@ async def test_a_question_sees_a_change_too_small_for_the_gate(model):
         assert "8" in (await session.settle(Text(QUESTION)))[0]
 
 
-async def test_a_restored_session_remembers_the_scene_that_it_last_spoke_of(model):
-    async with call(model) as session:
-        await session.settle(*map(image, [circle()] * 4 + [word("STOP")]))
-        checkpoint = session.adapter.checkpoint()
-    async with call(model, checkpoint) as session:
-        assert await session.settle(image(word("STOP"))) == []
-        assert len(await session.settle(image(circle()))) == 1
+async def test_a_restored_session_makes_its_remark_again_and_remembers_the_scene(model):
+    async with served(model) as session:
+        await session.feed(*map(image, [circle()] * 4 + [word("STOP")]))
+        await eventually(lambda: session.output.of(ResponseStarted))
+        stored = session.checkpoint()
+        remark = await session.settle()
+    async with served(model, stored) as session:
+        assert await session.settle(image(word("STOP"))) == remark
+        assert len(cut_short(session.output)) == 1
+        await session.feed(image(circle()))
+        await session.adapter.finish()
+        assert len(session.output.of(ResponseStarted)) == 2
 
 
 def test_a_callers_text_stays_text_and_pieces_never_split_a_character():

@@ -1,16 +1,19 @@
 """A lockstep call: a frame out for each frame in."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from time import monotonic
 
 import msgspec
 import numpy as np
 
 from duplexfleet import events
+from duplexfleet.formats import AudioFormat
 from duplexfleet.lockstep import FLOAT_24K, FRAME_S, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet.media.audio import Samples
-from duplexfleet.tasks import stop, wait_up_to
+from duplexfleet.tasks import wait_up_to
 from duplexfleet_workers.models.lockstep.bundle import Bundle, sampling_of
 from duplexfleet_workers.models.lockstep.engine.calls import Priming
 from duplexfleet_workers.models.lockstep.framing import SILENT_FRAME, Framer
@@ -18,6 +21,7 @@ from duplexfleet_workers.models.lockstep.line import QUEUE_FRAMES, Line
 from duplexfleet_workers.models.lockstep.ticker import Ticker
 from duplexfleet_workers.models.lockstep.trail import Trail
 from duplexfleet_workers.models.lockstep.words import Speller
+from duplexfleet_workers.models.resampling import Tail
 from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
 from duplexfleet_workers.runtime.session import Session
@@ -26,6 +30,7 @@ CHECKPOINT_VERSION = 1
 
 _PROGRESS_S = 1.0
 _LATE_S = 0.5  # With its audio this far overdue, a caller has stopped sending.
+_REPLAY_LATE_S = 5.0  # The same, when audio is known to be on its way again after a move.
 _REPLY_OVER_FRAMES = 25  # The model has no word for the end of a reply: it just says nothing.
 _SMALL_BYTES = 32_768  # Decoding this much is quicker than handing it to a thread.
 
@@ -36,13 +41,16 @@ class _State(msgspec.Struct):
     frames: int
     wordless_frames: int
     is_primed: bool
+    unspelt: bytes = b""
+    is_feeding_silence: bool = False
+    tail: Tail = Tail()
 
 
 class LockstepAdapter(Adapter):
     setup: LockstepSetup
     _line: Line
+    _passing_on: asyncio.Task[None]
     _ending_replies: asyncio.Task[None]
-    _codec_state: bytes | None  # Only once it has been paused.
 
     def __init__(
         self,
@@ -57,22 +65,24 @@ class LockstepAdapter(Adapter):
         self._ticker = ticker
         self._framer = Framer()
         self._response: Response | None = None
+        self._running = asyncio.Event()  # Until then, another worker may be serving the caller.
+        self._keeping_row = asyncio.Lock()
+        self._codec_state: bytes | None = None  # Only while it is paused.
         self._heard = asyncio.Event()
         self._heard_until = 0.0  # When the audio so far would end, if it were played.
         self._join(setup, priming, Trail(bundle.engine.history_frames))
 
+    async def run(self) -> None:
+        self._repeat_silence()
+        if self._response is not None or not self._line.is_idle:
+            self._note_heard(0)  # No more audio may come, and the response must end all the same.
+        self._running.set()
+        await super().run()
+
     async def handle(self, event: events.Input) -> None:
         match event:
             case events.Audio(data, layout):
-                layout = layout or FLOAT_24K
-                if len(data) <= _SMALL_BYTES:
-                    frames = self._framer.feed(audio.decode(data, layout), layout.rate_hz)
-                else:
-                    samples = await self._session.run_blocking(audio.decode, data, layout)
-                    frames = await self._session.run_blocking(
-                        self._framer.feed, samples, layout.rate_hz
-                    )
-                await self._queue(frames)
+                await self._hear(data, layout or FLOAT_24K)
             case events.Prime(voice, persona):
                 given = {"voice": voice, "persona": persona}
                 setup = self.setup.but(**{k: v for k, v in given.items() if v is not None})
@@ -82,19 +92,25 @@ class LockstepAdapter(Adapter):
                 self._framer, self._wordless_frames = Framer(), _REPLY_OVER_FRAMES
 
     async def finish(self) -> None:
-        await stop([self._ending_replies])
+        self._ending_replies.cancel()
         await self._answer_everything()
 
     async def close(self) -> None:
         self._ticker.leave(self._line)
 
-    async def pause(self) -> None:
-        line = self._line
-        await self._queue(self._framer.drain())
-        line.is_paused = True
-        await line.until(lambda: not line.taken)
-        if line.is_primed:
-            self._codec_state = await self._ticker.codec_state(line)
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """It waits until all that the engine has answered is sent, so a slow reader delays it."""
+        async with self._keeping_row:
+            line = self._line
+            with line.paused():
+                await line.until(lambda: not line.taken)
+                if line.is_primed:
+                    self._codec_state = await self._ticker.codec_state(line)
+                try:
+                    yield
+                finally:
+                    self._codec_state = None
 
     def checkpoint(self) -> Checkpoint:
         line = self._line
@@ -104,30 +120,44 @@ class LockstepAdapter(Adapter):
             line.trail.frames,
             self._wordless_frames,
             self._has_greeted,
+            self._unspelt,
+            self._is_feeding_silence,
+            self._framer.resampler.tail,
         )
         unheard = np.concatenate([*line.unanswered, self._framer.rest])
-        parts = {"state": msgspec.msgpack.encode(state), "input": audio.encode(unheard, FLOAT_24K)}
+        # Not clipped, as `audio.encode` would: resampling may overshoot.
+        parts = {"state": msgspec.msgpack.encode(state), "input": unheard.astype("<f4").tobytes()}
         return (
             parts | line.trail.parts() | ({"codec": self._codec_state} if self._codec_state else {})
         )
 
     async def restore(self, checkpoint: Checkpoint) -> None:
         state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
-        await self._hang_up()
+        self._hang_up()
         priming = await self._session.run_blocking(self._bundle.priming, state.setup)
         trail = Trail(self._bundle.engine.history_frames)
         trail.restore(state.frames, checkpoint)
         self._join(state.setup, priming, trail, checkpoint.get("codec"))
         self._wordless_frames, self._has_greeted = state.wordless_frames, state.is_primed
-        await self._queue(self._framer.feed(audio.decode(checkpoint["input"], FLOAT_24K)))
+        self._unspelt, self._is_feeding_silence = state.unspelt, state.is_feeding_silence
+        self._response = self._session.continued
+        self._framer, line = Framer(state.tail), self._line
+        line.take_over(self._framer.cut(np.frombuffer(checkpoint["input"], "<f4")))
+        await line.until(lambda: line.is_primed)
+
+    @property
+    def _repeats(self) -> int:
+        """How many of the next answers the caller has had from the last worker."""
+        response = self._response
+        return response.repeats.media if response and response.is_open and response.repeats else 0
 
     def _join(
         self, setup: LockstepSetup, priming: Priming, trail: Trail, codec: bytes | None = None
     ) -> None:
         self.setup = setup
-        self._has_greeted = False
+        self._has_greeted = self._is_feeding_silence = False
         self._wordless_frames = _REPLY_OVER_FRAMES
-        self._codec_state = None
+        self._unspelt = b""
         past = trail.past(codec)
         self._line = line = self._ticker.join(
             priming, sampling_of(setup), past, setup.is_live, trail
@@ -135,39 +165,69 @@ class LockstepAdapter(Adapter):
         self._passing_on = self._session.spawn(self._pass_on_answers(line))
         self._ending_replies = self._session.spawn(self._end_replies(line))
 
+    def _hang_up(self) -> None:
+        self._passing_on.cancel()
+        self._ending_replies.cancel()
+        self._ticker.leave(self._line)
+
     async def _prime_again(self, setup: LockstepSetup) -> None:
         priming = await self._session.run_blocking(self._bundle.priming, setup)
         old = self._line
         await old.until(lambda: self._has_greeted)  # Else a flood of these could hold the engine.
         if not setup.is_live:  # Every frame of a file is answered, by the persona it was sent to.
             await self._answer_everything()
-        await self._hang_up()
-        self._end_response()
-        self._join(setup, priming, Trail(self._bundle.engine.history_frames))
-        await self._queue(old.unanswered)
+        async with self._keeping_row:
+            unanswered = old.unanswered[self._repeats :]
+            self._hang_up()
+            self._end_response()
+            self._join(setup, priming, Trail(self._bundle.engine.history_frames))
+            self._queue(unanswered)
 
     async def _answer_everything(self) -> None:
-        await self._queue(self._framer.flush())
+        self._queue(self._framer.flush())
         await self._line.until(lambda: self._has_greeted and self._line.is_idle)
 
-    async def _hang_up(self) -> None:
-        await stop([self._passing_on, self._ending_replies])
-        self._ticker.leave(self._line)
-
-    async def _queue(self, frames: list[Samples]) -> None:
-        line, dropped = self._line, 0
-        self._heard.set()
-        now = monotonic()
-        ahead_s = max(self._heard_until - now, 0) + len(frames) * FRAME_S
-        self._heard_until = now + min(ahead_s, QUEUE_FRAMES * FRAME_S)
-        for frame in frames:
+    async def _hear(self, data: bytes, layout: AudioFormat) -> None:
+        # All of it at once, so that a bad message is refused whole.
+        if len(data) <= _SMALL_BYTES:
+            samples = audio.decode(data, layout)
+        else:
+            samples = await self._session.run_blocking(audio.decode, data, layout)
+        line = self._line
+        for second in self._session.pieces(len(samples), layout.rate_hz):
+            if second.start:
+                await asyncio.sleep(0)  # Resampling a long message must not hold the loop.
             if not line.is_live:
                 await line.until(lambda: len(line.waiting) < QUEUE_FRAMES)
-            dropped += line.offer(frame)
-        if dropped:
+            self._queue(self._framer.feed(samples[second], layout.rate_hz))
+
+    def _queue(self, frames: list[Samples]) -> None:
+        self._repeat_silence()
+        self._note_feeding_silence(False)
+        self._note_heard(len(frames))
+        repeats = self._repeats
+        if dropped := sum(self._line.offer(frame, repeats) for frame in frames):
             self._session.report_dropped("audio", dropped)
 
+    def _note_heard(self, frames: int) -> None:
+        self._heard.set()
+        now = monotonic()
+        ahead_s = max(self._heard_until - now, 0) + frames * FRAME_S
+        self._heard_until = now + min(ahead_s, QUEUE_FRAMES * FRAME_S)
+
+    def _note_feeding_silence(self, is_feeding: bool) -> None:
+        """The clock decides where silence begins and ends, and no replay of the input can tell."""
+        if is_feeding != self._is_feeding_silence:
+            self._is_feeding_silence = is_feeding
+            self._session.checkpoint_first()
+
+    def _repeat_silence(self) -> None:
+        """Feed as much as the last worker did after its checkpoint."""
+        if self._is_feeding_silence:
+            self._line.take_over([SILENT_FRAME] * (self._repeats - len(self._line.unanswered)))
+
     async def _pass_on_answers(self, line: Line) -> None:
+        await self._running.wait()
         while not line.is_primed:
             try:
                 async with asyncio.timeout(_PROGRESS_S):
@@ -178,30 +238,33 @@ class LockstepAdapter(Adapter):
             self._session.announce(events.Primed(self.setup))
         self._has_greeted = True
         line.notify()
-        spell = Speller(self._bundle.tokenizer)
+        spell = Speller(self._bundle.tokenizer, self._unspelt)
         while True:
             await line.until(lambda: line.answers)
             if not line.unwanted_answers:
                 await self._send(line.answers[0].audio, spell(line.answers[0].text_token))
+                self._unspelt = spell.unspelt
             line.delivered()
 
     async def _send(self, samples: Samples, text: str) -> None:
         if self._response is None or not self._response.is_open:
-            self._response = self._session.begin_response()
+            self._response = self._session.begin_response(goes_on=True)
         layout = self.setup.output_format
-        await self._response.send(events.Audio(audio.encode(samples, layout), layout))
-        if text:
-            await self._response.send(events.Text(text))
+        sound = events.Audio(audio.encode(samples, layout), layout)
+        await self._response.send(sound, *([events.Text(text)] if text else []))
         self._wordless_frames = 0 if text else self._wordless_frames + 1
 
     async def _end_replies(self, line: Line) -> None:
         """End the response once the caller has stopped sending, so that the call can fall idle."""
+        await self._running.wait()
         while True:
             await self._heard.wait()
             while (early_s := self._heard_until + _LATE_S - monotonic()) > 0:
                 await asyncio.sleep(early_s)
             self._heard.clear()
             await line.until(lambda: line.is_idle or self._heard.is_set())
+            if self._repeats:
+                await wait_up_to(self._heard, _REPLAY_LATE_S)
             if line.is_live:
                 await self._let_reply_finish(line)
             if not self._heard.is_set():
@@ -213,6 +276,7 @@ class LockstepAdapter(Adapter):
         for _ in range(round(self._bundle.settings.finish_timeout_s / FRAME_S)):
             if self._heard.is_set() or self._wordless_frames >= _REPLY_OVER_FRAMES:
                 return
+            self._note_feeding_silence(True)
             line.offer(SILENT_FRAME)
             await line.until(lambda: line.is_idle or self._heard.is_set())
             due_at += FRAME_S

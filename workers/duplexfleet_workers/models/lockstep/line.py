@@ -1,8 +1,9 @@
 """One call's queues, between its session and the ticker."""
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from duplexfleet.media.audio import Samples
 from duplexfleet_workers.models.lockstep.engine.calls import Frame
@@ -17,11 +18,11 @@ class Line:
         self.is_live = is_live
         self.trail = trail
         self.is_primed = False
-        self.is_paused = False
         self.waiting: deque[Samples] = deque()
         self.taken: deque[Samples] = deque()  # By the engine. `answers` has those that are back.
         self.answers: deque[Frame] = deque()
         self.unwanted_answers = 0  # The first few, after a cancel.
+        self._is_paused = False
         self._wake = wake
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -30,7 +31,7 @@ class Line:
     def can_tick(self) -> bool:
         """A caller that does not read holds up only itself."""
         has_room = len(self.answers) < QUEUE_FRAMES
-        return self.is_primed and not self.is_paused and bool(self.waiting) and has_room
+        return self.is_primed and not self._is_paused and bool(self.waiting) and has_room
 
     @property
     def is_idle(self) -> bool:
@@ -43,13 +44,31 @@ class Line:
 
     # For the session.
 
-    def offer(self, frame: Samples) -> int:
-        """Return how many frames it has pushed out. Only a live line drops any."""
+    def offer(self, frame: Samples, repeats: int = 0) -> int:
+        """Return how many frames it has pushed out. Only a live line drops any.
+
+        The first `repeats` unanswered frames only catch up after a move, and are beyond the bound.
+        """
         self.waiting.append(frame)
         self._wake()
-        if is_over := self.is_live and len(self.waiting) > QUEUE_FRAMES:
-            self.waiting.popleft()
+        spared = max(repeats - len(self.taken), 0)
+        if is_over := self.is_live and len(self.waiting) - spared > QUEUE_FRAMES:
+            del self.waiting[spared]
         return int(is_over)
+
+    def take_over(self, frames: list[Samples]) -> None:
+        """Another line had accepted them, so none is dropped."""
+        self.waiting.extend(frames)
+        self._wake()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self._wake()
 
     def cancel(self) -> None:
         self.waiting.clear()

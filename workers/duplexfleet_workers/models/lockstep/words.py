@@ -47,9 +47,15 @@ class Nonsense:
 class Speller:
     """One call's text. A character that takes several tokens comes with the last of them."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, unspelt: bytes = b"") -> None:
         self._tokenizer = tokenizer
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters.setstate((unspelt, 0))
+
+    @property
+    def unspelt(self) -> bytes:
+        """The start of a character whose end is yet to come."""
+        return self._characters.getstate()[0]
 
     def __call__(self, token: int) -> str:
         if token < _FIRST_WORD_TOKEN:

@@ -1,8 +1,9 @@
 """One viewer's video: chunk after chunk, paced by its playback, steered between chunks."""
 
 import asyncio
+import math
 from collections.abc import Generator
-from time import monotonic
+from time import monotonic, time
 
 import msgspec
 from PIL import Image
@@ -27,6 +28,8 @@ class _State(msgspec.Struct):
     chunks_sent: int
     clock_s: float
     dry_at_s: float
+    dry_at_unix_s: float = math.inf
+    is_over: bool = False
 
 
 class VideoAdapter(Adapter):
@@ -49,10 +52,13 @@ class VideoAdapter(Adapter):
         self._frames_sent = self._chunks_sent = 0
         self._clock_began_at = monotonic()
         self._dry_at_s = 0.0  # When a viewer who plays all that was sent will have run out.
+        self._response: Response | None = None
+        self._ended_elsewhere = False
 
     async def run(self) -> None:
-        response = self._session.begin_response()
-        await first_of(self._stream(response), response.ended())
+        if not self._is_over:
+            self._response = response = self._response or self._session.begin_response(goes_on=True)
+            await first_of(self._stream(response), response.ended())
 
     async def handle(self, event: events.Input) -> None:
         if not isinstance(event, events.Interact):
@@ -64,8 +70,9 @@ class VideoAdapter(Adapter):
         self._session.announce(events.InteractionQueued(event.event_id, arrived_at_s, chunk))
 
     def checkpoint(self) -> Checkpoint:
-        counts = self._frames_sent, self._chunks_sent
-        state = _State(CHECKPOINT_VERSION, *counts, self._now_s(), self._dry_at_s)
+        counts, now_s = (self._frames_sent, self._chunks_sent), self._now_s()
+        times = now_s, self._dry_at_s, time() + self._dry_at_s - now_s
+        state = _State(CHECKPOINT_VERSION, *counts, *times, self._is_over)
         return self._coordinator.checkpoint() | {
             "state": msgspec.msgpack.encode(state),
             "setup": msgspec.msgpack.encode(self.setup),
@@ -83,8 +90,15 @@ class VideoAdapter(Adapter):
         await self._turns.call(reopen)
         self._clip_state = checkpoint["clip"]
         self._frames_sent, self._chunks_sent = state.frames_sent, state.chunks_sent
+        self._response, self._ended_elsewhere = self._session.continued, state.is_over
         # The session's clock stands still during a move, so no two machines need agree on the time.
-        self._clock_began_at, self._dry_at_s = monotonic() - state.clock_s, state.dry_at_s
+        self._clock_began_at = monotonic() - state.clock_s
+        # The viewer has played on. Wall clocks that differ misjudge only how much it has left.
+        self._dry_at_s = min(state.dry_at_s, state.clock_s + state.dry_at_unix_s - time())
+
+    @property
+    def _is_over(self) -> bool:
+        return self._ended_elsewhere or (self._response is not None and not self._response.is_open)
 
     def _open(self, setup: VideoSetup, picture: Image.Image | None) -> None:
         assert setup.fps is not None
@@ -100,12 +114,14 @@ class VideoAdapter(Adapter):
             await asyncio.sleep(self._dry_at_s - self._ahead_s - self._now_s())
             await self._send_next_chunk(response)
         await response.send(events.VideoChunk(self._chunks_sent, fragments.TRAILER))
+        response.end()  # At once, or a checkpoint in between would send the trailer again.
 
     async def _send_next_chunk(self, response: Response) -> None:
         pipeline, now_s = self._pipeline, self._now_s()
         cue = self._coordinator.begin_chunk(
             now_s, pipeline.chunk_frames, pipeline.latent_frames, self._fps
         )
+        self._session.checkpoint_first()  # The boundary decides which interactions shape the chunk.
         # A newcomer has nothing to run out of, and must not make others stall.
         due_s = self._dry_at_s if cue.index else now_s + pipeline.chunk_frames / self._fps
         frames, clip_state = await self._turns.run(
@@ -117,6 +133,7 @@ class VideoAdapter(Adapter):
             fragments.encode, frames, self._frames_sent, self._fps
         )
         ids = cue.started, cue.active, cue.completed
+        is_repeat = response.repeats is not None and response.repeats.media > 0
         await response.send(
             events.VideoChunk(cue.index, data, len(frames), cue.boundary_at_s, *ids)
         )
@@ -125,7 +142,8 @@ class VideoAdapter(Adapter):
         self._clip_state = clip_state
         self._frames_sent += len(frames)
         self._chunks_sent += 1
-        self._dry_at_s = max(self._dry_at_s, self._now_s()) + len(frames) / self._fps
+        plays_at_s = self._dry_at_s if is_repeat else max(self._dry_at_s, self._now_s())
+        self._dry_at_s = plays_at_s + len(frames) / self._fps
 
     def _generate(self, cue: Cue) -> Generator[None, None, tuple[Frames, bytes]]:
         frames = yield from self._clip.generate(cue.conditions)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import logging
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,10 +20,13 @@ from duplexfleet.media.pictures import decode_picture
 from duplexfleet_workers.models.vision.viewer import Backend, Decision, Viewer
 from duplexfleet_workers.runtime.session import Session
 
+log = logging.getLogger(__name__)
+
 HOOK_TIMEOUT_S = 120.0
 
 Hook = Callable[..., Any]
 _END = object()
+_STATE_DECODER = msgspec.msgpack.Decoder(dict[str, Any])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +128,8 @@ class HookViewer(Viewer[Window]):
         self._session = session
         self._hooks = hooks
         self._handle = HookSession(session.id)
+        self._state_before_gate: bytes | None = None  # Only while the gate runs.
+        self._has_warned = False
 
     async def prepare(self, visual: Visual) -> Window:
         try:
@@ -132,7 +138,12 @@ class HookViewer(Viewer[Window]):
             raise FleetError(Code.INVALID_EVENT, f"data cannot be read: {error}", "data") from None
 
     async def gate(self, windows: Sequence[Window]) -> Decision:
-        return _as_decision(await self._run(self._hooks.gate, windows))
+        # A move asks again, and a gate that had already noted the change would then stay shut.
+        self._state_before_gate = self._stored_state()
+        try:
+            return _as_decision(await self._run(self._hooks.gate, windows))
+        finally:
+            self._state_before_gate = None
 
     async def generate(
         self, windows: Sequence[Window], question: str | None, decision: Decision | None
@@ -159,13 +170,32 @@ class HookViewer(Viewer[Window]):
         await self._run(self._hooks.on_close)
 
     def checkpoint(self) -> bytes:
-        return msgspec.msgpack.encode(self._handle)
+        state = self._state_before_gate or self._stored_state()
+        stored = {"session_id": self._session.id, "playback_cursor": self._handle.playback_cursor}
+        return msgspec.msgpack.encode(stored | {"state": msgspec.Raw(state)})
 
     async def restore(self, state: bytes) -> None:
         self._handle = msgspec.msgpack.decode(state, type=HookSession)
 
     async def _run(self, hook: Hook | None, *args: object) -> Any:
         return None if hook is None else await _call(self._session, hook, self._handle, *args)
+
+    def _stored_state(self) -> bytes:
+        """All of it or nothing: hooks can cope with an empty state, since they began with one."""
+        encode, state = msgspec.msgpack.encode, self._handle.state
+        with contextlib.suppress(Exception):
+            stored = encode(state)
+            # A set would come back as a list. But a hook's thread may just have changed the state.
+            if _STATE_DECODER.decode(stored) == state or encode(state) != stored:
+                return stored
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "session %s: the hooks' state will not survive a move: it may hold only dicts, "
+                "lists, strings, bytes, numbers, booleans and None",
+                self._session.id,
+            )
+        return encode({})
 
     async def _iterate(self, chunks: Any) -> AsyncGenerator[Any, None]:
         is_async = isinstance(chunks, AsyncIterable)

@@ -27,7 +27,6 @@ class SceneWindow:
     frames: list[Frame]  # Where one looks like an earlier frame, that frame stands in for it.
     present: Frame  # The last frame as it really is.
     segment_id: str | None
-    news: Sequence[Frame] = ()  # What to remark on, if the gate opened at this window.
 
 
 class SmolVLMBackend(Backend):
@@ -76,6 +75,7 @@ class _Memory(msgspec.Struct):
     known_scene_rgb: bytes
     side_px: int
     unexamined_windows: int
+    news: list[int] = []
 
 
 class SceneViewer(Viewer[SceneWindow]):
@@ -91,6 +91,7 @@ class SceneViewer(Viewer[SceneWindow]):
         self._recent: list[SceneWindow] = []
         self._received = 0
         self._examined = 0  # The newest window that the gate or an answer has dealt with.
+        self._news: list[int] = []  # What last opened the gate, among the frames of its windows.
 
     async def prepare(self, visual: Visual) -> SceneWindow:
         known = [self._known_scene] if self._known_scene else []
@@ -134,15 +135,19 @@ class SceneViewer(Viewer[SceneWindow]):
         if opens:
             # The present too, unless the change has come and gone.
             present = newest.frames[-1]
-            newest.news = [unlike] if present in (unlike, known) else [present, unlike]
+            news = [unlike] if present in (unlike, known) else [present, unlike]
+            self._news = list(map(_frames_of(windows).index, news))
             self._known_scene = present
         return Decision(opens, event_id=newest.segment_id, score=score, reason="scene_change")
 
     async def generate(
         self, windows: Sequence[SceneWindow], question: str | None, decision: Decision | None
     ) -> AsyncGenerator[Content, None]:
-        frames = windows[-1].news
-        if question is not None:
+        if question is None:
+            frames = _frames_of(windows)
+            # After a move, this worker may have taken fewer frames from the same clips.
+            frames = [frames[min(position, len(frames) - 1)] for position in self._news]
+        else:
             self._known_scene, self._examined = windows[-1].present, windows[-1].number
             limit = self._backend.settings.num_frames
             frames = await self._session.run_blocking(_frames_to_ask_about, windows, limit)
@@ -159,7 +164,7 @@ class SceneViewer(Viewer[SceneWindow]):
             return b""
         unexamined = self._received - self._examined
         scene = self._known_scene.pixels
-        return msgspec.msgpack.encode(_Memory(scene.tobytes(), len(scene), unexamined))
+        return msgspec.msgpack.encode(_Memory(scene.tobytes(), len(scene), unexamined, self._news))
 
     async def restore(self, state: bytes) -> None:
         if not state:
@@ -169,6 +174,11 @@ class SceneViewer(Viewer[SceneWindow]):
         side_px = self._backend.network.side_px
         self._known_scene = await self._session.run_blocking(Frame, picture, side_px)
         self._examined = self._received - memory.unexamined_windows
+        self._news = memory.news
+
+
+def _frames_of(windows: Sequence[SceneWindow]) -> list[Frame]:
+    return [frame for window in windows for frame in window.frames]
 
 
 def _frames_to_ask_about(windows: Sequence[SceneWindow], limit: int) -> list[Frame]:

@@ -1,6 +1,9 @@
 """A conversation: the same rules for every protocol and every model."""
 
+import hashlib
+
 import msgspec
+from msgspec.structs import replace
 
 from duplexfleet import events
 from duplexfleet.conversation import Change, Message, Setup, Speech
@@ -27,11 +30,21 @@ class _State(msgspec.Struct):
     due: list[Respond]  # Responses in progress are made again, unless that would repeat a call.
     owes_a_response: bool
     quiet_since_ms: int
+    has_lost_last_speech: bool = False
+    recorded: list[str] = []  # The ids of items.
 
 
 class _Hearing(msgspec.Struct):
+    """Without its audio, which has parts of its own so that it is written once."""
+
     listener: ListenerState
     utterances: list[Utterance]
+    language: str = ""
+
+
+def _part(kind: str, item_id: str) -> str:
+    """Callers choose ids, so they are kept out of names."""
+    return f"{kind}-{hashlib.blake2s(item_id.encode(), digest_size=10).hexdigest()}"
 
 
 class VoiceAdapter(Adapter):
@@ -98,32 +111,62 @@ class VoiceAdapter(Adapter):
         await self._stages.replier.forget(self._session)
 
     def checkpoint(self) -> Checkpoint:
-        answers = self._responder.answers
+        answers, history = self._responder.answers, self._history
         unfinished = [entry for answer in answers for entry in answer.entries[-1:]]
-        due = [answer.request for answer in answers if not answer.has_made_a_call]
-        parts = {
-            "state": _State(
-                CHECKPOINT_VERSION, self.setup, due, self._owes_a_response, self._quiet_since_ms
-            ),
-            "items": [entry for entry in self._history.entries if entry not in unfinished],
-            "hearing": _Hearing(self._listener.checkpoint(self.setup), self._scribe.utterances),
-        }
-        return {name: msgspec.msgpack.encode(part) for name, part in parts.items()}
+        # Recordings are large, and only a model that listens answers differently without them.
+        recordings = history.recordings if self._stages.replier.listens else {}
+        state = _State(
+            CHECKPOINT_VERSION,
+            self.setup,
+            [answer.request for answer in answers if not answer.has_made_a_call],
+            self._owes_a_response,
+            self._quiet_since_ms,
+            history.has_lost_last_speech or any(entry.playback for entry in unfinished),
+            list(recordings),
+        )
+        items = [entry for entry in history.entries if entry not in unfinished]
+        return (
+            {"state": msgspec.msgpack.encode(state), "items": msgspec.msgpack.encode(items)}
+            | {_part("recording", item_id): pcm for item_id, pcm in recordings.items()}
+            | self._hearing_parts()
+        )
 
     async def restore(self, checkpoint: Checkpoint) -> None:
-        decode = msgspec.msgpack.decode
         state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
-        hearing = decode(checkpoint["hearing"], type=_Hearing)
         self.setup, _ = self._stages.honour(Change.of(model=""), state.setup)
         self._owes_a_response, self._quiet_since_ms = state.owes_a_response, state.quiet_since_ms
-        self._history.entries = decode(checkpoint["items"], type=list[Entry])
-        for utterance in hearing.utterances:
-            self._scribe.begin(utterance)
-        self._listener.restore(hearing.listener)
+        self._history.entries = msgspec.msgpack.decode(checkpoint["items"], type=list[Entry])
+        self._history.has_lost_last_speech = state.has_lost_last_speech
+        for item_id in state.recorded:
+            self._history.record(item_id, checkpoint[_part("recording", item_id)])
+        self._restore_hearing(checkpoint)
         for request in state.due:
             self._respond_unasked(request)
             self._owes_a_response &= request.is_aside  # It now sees the later turn too.
         self._respond_if_owed()
+
+    def _hearing_parts(self) -> dict[str, bytes]:
+        listener, tape = self._listener.checkpoint(self.setup, self._stages.replier.listens)
+        utterances = [u for u in self._scribe.utterances if not u.is_draft]
+        unrecognised = {
+            _part(f"phrase-{number}", utterance.item_id): phrase.pcm
+            for utterance in utterances
+            for number, phrase in enumerate(utterance.phrases)
+            if phrase.pcm
+        }
+        bare = [replace(u, phrases=[replace(p, pcm=b"") for p in u.phrases]) for u in utterances]
+        hearing = _Hearing(listener, bare, self._scribe.last_language)
+        return {"hearing": msgspec.msgpack.encode(hearing), "tape": tape} | unrecognised
+
+    def _restore_hearing(self, checkpoint: Checkpoint) -> None:
+        hearing = msgspec.msgpack.decode(checkpoint["hearing"], type=_Hearing)
+        self._scribe.last_language = hearing.language
+        for utterance in hearing.utterances:
+            for number, phrase in enumerate(utterance.phrases):
+                phrase.pcm += checkpoint.get(_part(f"phrase-{number}", utterance.item_id), b"")
+            self._scribe.begin(utterance)
+        self._listener.restore(hearing.listener, checkpoint.get("tape", b""))
+        self._scribe.report()
 
     # Hearing.
 

@@ -16,6 +16,7 @@ from duplexfleet.conversation import (
     new_id,
 )
 from duplexfleet.events import (
+    Announcement,
     Audio,
     CallDelta,
     Content,
@@ -28,7 +29,7 @@ from duplexfleet.events import (
 )
 from duplexfleet_workers.models.voice.history import Entry, History, Playback
 from duplexfleet_workers.models.voice.replies.seam import Meter
-from duplexfleet_workers.runtime.response import Reporter
+from duplexfleet_workers.runtime.response import LastWords, Reporter
 from duplexfleet_workers.runtime.session import Session
 
 
@@ -88,15 +89,30 @@ class Answer(Reporter):
                 entry.playback.add(duration_ms, len(message.words))
 
     def ended(self, status: ResponseStatus) -> Summary:
-        counts = asdict(self.meter)
-        is_cut_short = counts.pop("is_cut_short") and status == "completed"
+        is_cut_short = self.meter.is_cut_short and status == "completed"
         if status != "completed" and self.entries and (playback := self.entries[-1].playback):
             playback.cut(playback.sent_ms)
         self._end_item("completed" if status == "completed" and not is_cut_short else "incomplete")
         self._on_end(self)
-        items = tuple(entry.item for entry in self.entries)
-        usage = Usage(**counts)
-        return self._summary.but(items=items, usage=usage, is_cut_short=is_cut_short, notices=())
+        return self._summary_of([entry.item for entry in self.entries], is_cut_short)
+
+    def last_words(self) -> LastWords:
+        """The unfinished item is closed and deleted, since a checkpoint's history leaves it out."""
+        items = [entry.item for entry in self.entries]
+        words: list[Announcement] = []
+        for entry in self.entries[-1:]:
+            items[-1] = item = entry.item.but(status="incomplete")
+            words.append(ItemDone(item, self._history.previous_id(entry), self._index))
+            if entry in self._history.entries:
+                words.append(ItemDeleted(item.id))
+        return LastWords(tuple(words), self._summary_of(items, is_cut_short=False))
+
+    def _summary_of(self, items: list[Item], is_cut_short: bool) -> Summary:
+        counts = asdict(self.meter)
+        del counts["is_cut_short"]
+        return self._summary.but(
+            items=tuple(items), usage=Usage(**counts), is_cut_short=is_cut_short, notices=()
+        )
 
     def _entry_for(self, content: Content) -> Entry:
         match self.entries[-1].item if self.entries else None, content:

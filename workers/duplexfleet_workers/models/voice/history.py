@@ -72,6 +72,7 @@ class History:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries = list(entries)
         self.recordings: dict[str, bytes] = {}  # Of the newest spoken turns, as 16 kHz PCM.
+        self.has_lost_last_speech = False  # A move dropped it, and the caller may be playing it.
 
     def find(self, item_id: str) -> Entry | None:
         return next((entry for entry in reversed(self.entries) if entry.item.id == item_id), None)
@@ -97,6 +98,7 @@ class History:
         anchor = self.find(after) if after else None
         at = self.entries.index(anchor) + 1 if anchor else 0 if after == "" else len(self.entries)
         self.entries.insert(at, entry)
+        self.has_lost_last_speech &= entry.playback is None
         chars = sum(len(text_of(e.item)) for e in self.entries)
         dropped = []
         while len(self.entries) > 1 and (len(self.entries) > MAX_ITEMS or chars > MAX_CHARS):
@@ -130,6 +132,8 @@ class History:
         playback.cut(audio_end_ms)
 
     def acknowledge(self, item_id: str | None, played_ms: int) -> None:
+        if self.has_lost_last_speech and not item_id:
+            return
         spoken = (entry.item.id for entry in reversed(self.entries) if entry.playback)
         if item_id := item_id or next(spoken, None):
             _playback_of(self.get(item_id)).played_ms = played_ms

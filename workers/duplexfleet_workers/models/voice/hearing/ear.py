@@ -1,24 +1,17 @@
 """One stream of a caller's audio: brought to 16 kHz, scored for speech, and kept while needed."""
 
-from collections.abc import Iterator
-
+import numpy as np
 from msgspec import Struct, field
 
 from duplexfleet.conversation import Setup
 from duplexfleet.formats import PCM_16K, AudioFormat
 from duplexfleet.media import audio
+from duplexfleet_workers.models.resampling import MovableResampler, Tail
 from duplexfleet_workers.models.voice.hearing.turns import Finding, Segmenter
 from duplexfleet_workers.models.voice.hearing.vad import RATE_HZ, Vad, VadState
 from duplexfleet_workers.runtime.session import Session
 
 MAX_RECORDED_BYTES = 120 * RATE_HZ * PCM_16K.frame_bytes
-
-
-def seconds_of(data: bytes, layout: AudioFormat) -> Iterator[bytes]:
-    """Slices of a second, so that a large upload takes turns with other callers' audio."""
-    audio.check_whole(data, layout)
-    size = layout.rate_hz * layout.frame_bytes
-    return (data[start : start + size] for start in range(0, len(data), size))
 
 
 class Tape(Struct):
@@ -44,15 +37,14 @@ class EarState(Struct):
     segmenter: Segmenter = field(default_factory=Segmenter)
     vad: VadState = field(default_factory=VadState)
     tape: Tape = field(default_factory=Tape)
+    tail: Tail = Tail()
 
 
 class Ear:
-    def __init__(self, session: Session, vad: Vad, state: EarState | None = None) -> None:
-        self.state = state or EarState()
+    def __init__(self, session: Session, vad: Vad) -> None:
         self._session = session
         self._vad = vad
-        self._rate_hz = RATE_HZ
-        self._resampler = audio.Resampler(RATE_HZ, RATE_HZ)
+        self.restore(EarState())
 
     async def hear(self, data: bytes, setup: Setup, is_last: bool = False) -> list[Finding]:
         """With `is_last`, nothing is held back for the audio that follows."""
@@ -60,22 +52,25 @@ class Ear:
         pcm, scores, state.vad = await self._session.run_blocking(
             self._analyse, data, setup.input_format, is_last
         )
+        state.tail = self._resampler.tail
         state.tape.pcm += pcm
         return [finding for score in scores for finding in state.segmenter.step(score, setup)]
 
-    def checkpoint(self, setup: Setup) -> EarState:
-        """Without the audio that no phrase will need."""
-        segmenter, tape = self.state.segmenter, self.state.tape
-        start = max(segmenter.needed_from(setup), tape.start)
-        needed = Tape(start, bytearray(tape.between(start, tape.end)))
-        return EarState(segmenter, self.state.vad, needed)
+    def checkpoint(self, needed_from: int) -> tuple[EarState, bytes]:
+        """The tape's audio comes apart, since it only grows while the rest changes."""
+        state, tape = self.state, self.state.tape
+        start = max(needed_from, tape.start)
+        stored = EarState(state.segmenter, state.vad, Tape(start), state.tail)
+        return stored, tape.between(start, tape.end)
+
+    def restore(self, state: EarState) -> None:
+        self.state = state
+        self._resampler = MovableResampler(RATE_HZ, state.tail)
 
     def _analyse(
         self, data: bytes, layout: AudioFormat, is_last: bool
     ) -> tuple[bytes, list[float], VadState]:
-        samples = audio.decode(data, layout)
-        if layout.rate_hz != self._rate_hz:
-            self._rate_hz = layout.rate_hz
-            self._resampler = audio.Resampler(layout.rate_hz, RATE_HZ)
-        samples = self._resampler.feed(samples, is_last)
+        samples = self._resampler.feed(audio.decode(data, layout), layout.rate_hz)
+        if is_last:
+            samples = np.concatenate([samples, self._resampler.drain()])
         return audio.encode(samples, PCM_16K), *self._vad.score(samples, self.state.vad)

@@ -33,6 +33,7 @@ class Utterance(Struct, eq=False):
     reported: int = 0  # How many of the phrases are in `text`.
     text: str = ""
     is_complete: bool = False
+    is_draft: bool = False  # Its item is still being created: it is neither reported nor stored.
 
 
 class Scribe:
@@ -44,13 +45,13 @@ class Scribe:
         on_transcript: Callable[[str, str], None],
     ) -> None:
         self.utterances: list[Utterance] = []  # Those without a whole transcript yet.
+        self.last_language = ""
         self._session = session
         self._recognizer = recognizer
         self._current_setup = current_setup
         self._on_transcript = on_transcript
         self._tasks: dict[Phrase, asyncio.Task[None]] = {}
         self._progressed = asyncio.Event()
-        self._last_language = ""
 
     def begin(self, utterance: Utterance) -> Utterance:
         self.utterances.append(utterance)
@@ -79,7 +80,7 @@ class Scribe:
         """Pass on whatever is ready. Call it after changing an utterance."""
         setup = self._current_setup()
         for utterance in list(self.utterances):
-            if utterance.is_complete or setup.live_transcripts:
+            if utterance.is_complete or (setup.live_transcripts and not utterance.is_draft):
                 self._report_phrases(utterance, setup)
             if not utterance.is_complete:
                 continue
@@ -109,7 +110,7 @@ class Scribe:
     async def _recognise(self, phrase: Phrase) -> None:
         setup = self._current_setup()
         is_long = PCM_16K.duration_ms(len(phrase.pcm)) >= _SURE_OF_LANGUAGE_MS
-        language = setup.language or ("" if is_long else self._last_language)
+        language = setup.language or ("" if is_long else self.last_language)
         try:
             samples = await self._session.run_blocking(audio.decode, phrase.pcm, PCM_16K)
             heard = await self._recognizer.transcribe(
@@ -122,7 +123,7 @@ class Scribe:
             phrase.text = heard.text
             phrase.input_tokens, phrase.output_tokens = heard.input_tokens, heard.output_tokens
             if is_long and heard.text:
-                self._last_language = heard.language
+                self.last_language = heard.language
         phrase.pcm = b""
         del self._tasks[phrase]
         self.report()
