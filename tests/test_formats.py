@@ -23,6 +23,7 @@ from tests.fleet.test_plane import linked
 from tests.support.footage import plain, saved
 from tests.support.offline import call, loaded
 from tests.support.video import chunks_in
+from tests.support.wire import dial, spoken
 
 SAMPLES = Path(__file__).with_name("samples")
 EVENTS_V1 = [
@@ -130,13 +131,31 @@ def test_the_defaults_that_stored_settings_leave_out_are_those_of_version_1():
     assert msgspec.convert(stored, c.Setup) == c.Setup()
 
 
-async def test_a_session_in_version_1_keys_goes_on(fleet):
-    stored, client = json.loads((SAMPLES / "keys-v1.json").read_text()), fleet.redis.client
+def put_into_redis(name, fleet):
+    stored, client = json.loads((SAMPLES / name).read_text()), fleet.redis.client
     shift_ms = client.time()[0] * 1000 - stored["taken_at_ms"] + 30_000
     for command, key, *args in stored["commands"]:
         args = [a["ms"] + shift_ms if isinstance(a, dict) else a for a in args]
-        args[-1] = bytes.fromhex(args[-1]) if command == "XADD" else args[-1]
+        is_binary = command == "XADD" or key.endswith((":gateway", ":worker"))
+        args[-1] = bytes.fromhex(args[-1]) if is_binary else args[-1]
         client.execute_command(command, f"{fleet.prefix}:{key}", *args)
+    return stored
+
+
+async def test_a_session_with_version_1_checkpoints_is_resumed_and_moved(fleet):
+    """Its gateway and its worker died just after the second echo, which the client missed."""
+    fleet.worker("echo")
+    gateway = fleet.gateway()
+    token = put_into_redis("keys-checkpoints-v1.json", fleet)["resume_token"]
+    async with dial(gateway, greet=False, resume_token=token, last_seq=4) as wire:
+        assert (await wire.receive())["inputs_received"] == 2
+        await wire.say("three")
+        events = await wire.finish()
+    assert (spoken(events), {event["response_index"] for event in events}) == ("twothree", {1})
+
+
+async def test_a_session_in_version_1_keys_goes_on(fleet):
+    stored, client = put_into_redis("keys-v1.json", fleet), fleet.redis.client
     async with linked(fleet) as links:
         (worker,) = await registry.live_workers(links.gateway.control)
         assert (worker.advert.model, worker.advert.details.pid, worker.sessions) == ("echo", 42, 1)

@@ -9,7 +9,7 @@ from tests.support import llm_servers as llm
 from tests.support.duplex import call, sweep
 from tests.support.processes import QUICK
 from tests.support.realtime import of, said_in, sdk_call, utterance
-from tests.support.video import camera, decoded, viewing, yaw
+from tests.support.video import camera, decoded, undisturbed, viewing, yaw
 from tests.support.waiting import eventually
 from tests.support.wire import dial, spoken, types
 
@@ -44,29 +44,22 @@ async def test_vision_keeps_windows_question_and_seen_events(fleet):
 
 
 async def test_seeded_video_frames_equal_an_undisturbed_run(fleet):
-    workers, gateway = fleet.workers(3, "video", "--model", "preview", *QUICK), fleet.gateway()
-
-    async def watch(*faults):
-        async with viewing(gateway, fps=48, num_frames=120, seed=1) as viewer:
-            await viewer.chunk(0)
-            queued = await viewer.interact(
-                "e", "blue", camera(rotation=yaw(40)), transition_chunks=7
-            )
-            for index, fault in enumerate(faults, 1):
-                await viewer.chunk(2 * index)
-                await move(fleet, workers, fault)
-            assert (await viewer.answer())["type"] == "session.done"
-        boundary = viewer.chunks[queued["generation_chunk_index"] - 1]["boundary_at"]
-        step = min(max(int((queued["arrived_at"] - boundary) * 48), 0), 11) // 4
-        return (queued["generation_chunk_index"], step), viewer
-
-    landing, moved = await watch(signal.SIGTERM, signal.SIGKILL)
-    while (steady := await watch())[0] != landing:  # Where an event lands depends on the clock.
-        pass
-    assert moved.video == steady[1].video
-    assert len(decoded(moved.video)) == 120
-    for field in ("started_event_ids", "active_event_ids", "completed_event_ids"):
-        assert [c[field] for c in moved.chunks] == [c[field] for c in steady[1].chunks]
+    workers, turn = (
+        fleet.workers(3, "video", "--model", "preview", *QUICK),
+        camera(rotation=yaw(40)),
+    )
+    async with viewing(fleet.gateway(), fps=48, seed=1) as viewer:
+        queued = await viewer.interact("e", "blue", turn, transition_chunks=12)
+        for fault in (signal.SIGTERM, signal.SIGKILL):
+            await viewer.chunk(len(viewer.chunks) + 1)
+            await move(fleet, workers, fault)
+        await viewer.chunk(max(len(viewer.chunks), queued["generation_chunk_index"] + 12))
+    steady = list(undisturbed(viewer, {"prompt": "blue", **turn}, 12, queued))
+    assert [chunk["data"] for chunk in viewer.chunks] == [data for _, data in steady]
+    for state in ("started", "active", "completed"):
+        reported = [tuple(chunk[f"{state}_event_ids"]) for chunk in viewer.chunks]
+        assert reported == [getattr(cue, state) for cue, _ in steady]
+    assert len(decoded(viewer.video)) == viewer.frames_announced
 
 
 async def test_greedy_lockstep_tokens_equal_an_undisturbed_run(fleet):

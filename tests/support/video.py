@@ -2,12 +2,17 @@
 
 import contextlib
 import io
+import json
 import math
 
 import av
 import numpy as np
 
-from duplexfleet.events import Delta
+from duplexfleet.events import Delta, Interact
+from duplexfleet.media import fragments
+from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.video.interaction.coordinator import Coordinator
+from duplexfleet_workers.models.video.preview import PreviewPipeline
 from tests.support.duplex import call
 
 ROUTE = "/v1/realtime/video"
@@ -102,3 +107,23 @@ async def viewing(gateway, options=None, **start):
         viewer = Viewer(wire)
         viewer.greeting = await viewer.receive()
         yield viewer
+
+
+def undisturbed(viewer, parts, transition_chunks, queued):
+    """The cue and bytes of each of a viewer's chunks, made here from the recorded times."""
+    config, pipeline = viewer.greeting["config"], PreviewPipeline(None)
+    setup = VideoSetup(config["prompt"], width=config["width"], height=config["height"])
+    clip, coordinator = pipeline.open(setup, None), Coordinator("", pipeline.handlers, setup)
+    encoded = {name: json.dumps(part).encode() for name, part in parts.items()}
+    for index, chunk in enumerate(viewer.chunks):
+        if index == queued["generation_chunk_index"]:
+            plan = coordinator.plan(Interact(queued["event_id"], encoded, transition_chunks))
+            coordinator.accept(plan.prepare(), queued["arrived_at"])
+        cue = coordinator.begin_chunk(chunk["boundary_at"], 12, 3, config["fps"])
+        coordinator.end_chunk(cue)
+        steps = clip.generate(cue.conditions)
+        try:
+            while True:
+                next(steps)
+        except StopIteration as end:
+            yield cue, fragments.encode(end.value, 12 * index, config["fps"])

@@ -8,16 +8,21 @@ import av
 import numpy as np
 import pytest
 
-from duplexfleet.events import Interact
 from duplexfleet.limits import MIB
 from duplexfleet.lockstep import FRAME_SAMPLES
-from duplexfleet.video import VideoSetup
-from duplexfleet_workers.api import CameraHandler
-from duplexfleet_workers.models.video.interaction.coordinator import Coordinator
 from tests.support import tiny_helios
 from tests.support.duplex import MIRROR, call, sweep
 from tests.support.footage import plain, saved
-from tests.support.video import ROUTE, boxes, camera, decoded, viewing, white_ball_at, yaw
+from tests.support.video import (
+    ROUTE,
+    boxes,
+    camera,
+    decoded,
+    undisturbed,
+    viewing,
+    white_ball_at,
+    yaw,
+)
 from tests.support.video_pipelines import ODD
 from tests.support.waiting import eventually
 from tests.support.wire import b64, types
@@ -142,14 +147,8 @@ async def test_the_recorded_times_give_the_poses_that_were_shown(gateway):
         await viewer.chunk(1)
         queued = await viewer.interact("v", others=move)
         await viewer.chunk(queued["generation_chunk_index"] + 1)
-    replay = Coordinator("preview", {"camera": CameraHandler()}, VideoSetup())
-    expected = []
-    for index, chunk in enumerate(viewer.chunks):
-        if index == queued["generation_chunk_index"]:
-            event = Interact("v", {"camera": json.dumps(move["camera"]).encode()})
-            replay.accept(replay.plan(event).prepare(), queued["arrived_at"])
-        replay.end_chunk(cue := replay.begin_chunk(chunk["boundary_at"], 12, 3, 32))
-        expected += [0.5 - m[0, 2] / m[2, 2] / 1.5 for m in cue.conditions["camera"].matrices(12)]
+    paths = (cue.conditions["camera"] for cue, _ in undisturbed(viewer, move, None, queued))
+    expected = [0.5 - m[0, 2] / m[2, 2] / 1.5 for path in paths for m in path.matrices(12)]
     shown = [white_ball_at(frame)[0] for frame in decoded(viewer.video)]
     assert shown == pytest.approx(expected, abs=0.008)  # One step is 0.023.
 

@@ -223,18 +223,21 @@ class Driver:
 
     async def _dispatch(self, event: Input, session: Session, adapter: Adapter) -> None:
         if isinstance(event, Finish):
-            await adapter.finish()
-            return
+            return await adapter.finish()
         if isinstance(event, Media) and event.modality not in self._model.spec.input_modalities:
             message = f"unsupported input modality: {event.modality}"
             raise FleetError(Code.UNSUPPORTED_MODALITY, message, "modality")
-        if isinstance(event, Cancel):
-            cancelled = session.cancel_responses("client", event.index)
+        if not isinstance(event, Cancel):
+            return await adapter.handle(event)
+        cancelled = session.cancel_responses("client", event.index)
+        self._cancels_answered = max(self._cancels_answered, int(cancelled))
+        try:
+            await adapter.handle(event)
+        finally:  # Only now: until then, a move would have it handled again.
             if self._cancels_answered:
                 self._cancels_answered -= 1
-            elif not cancelled:
+            else:
                 self._outlet.post(NothingToCancel(request_id=event.request_id))
-        await adapter.handle(event)
 
 
 @contextlib.asynccontextmanager

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 _MAX_HEIRS = 3  # If the session is what kills them, it must not get the whole fleet.
+_PAUSE_S = 2.0
 _CATCH_UP_S = 10.0
 _CATCH_UP_POLL_S = 0.02
 _QUIET_TRIAL_S = 2.0
@@ -77,7 +78,10 @@ class Moves:
         channel, snapshot = self._channel, self._channel.writer.snapshot
         if await self._name_heir(is_dry_run=True) is not Placing.PLACED:
             return False
-        async with adapter.paused():
+        async with contextlib.AsyncExitStack() as pause:
+            with contextlib.suppress(TimeoutError):  # Then it moves as it would after a crash.
+                async with asyncio.timeout(_PAUSE_S):
+                    await pause.enter_async_context(adapter.paused())
             channel.save()
             channel.writer.take_checkpoint()
             channel.keep_checkpoints(None)  # The one that the heir loads has to stay the latest.
