@@ -32,6 +32,10 @@ local is_last = not is_present(session, peer)
 if is_last then
   redis.call('DEL', CHECKPOINT_KEY[peer](id))
   redis.call('XTRIM', STREAM_KEY[side](id), 'MAXLEN', HISTORY_ENTRIES)
+  if not is_future(session.heir_until) then -- Workers that have died cannot strike it off.
+    free_slot(session.worker, id)
+    free_slot(session.heir, id)
+  end
 end
 
 keep(id, is_last and retention_ms or KEEP_MS)
