@@ -6,14 +6,14 @@ import os
 import random
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import psutil
 from pydantic import Field
 
-from duplexfleet.client import ClientSession, connect
+from duplexfleet.client import ClientSession, ServerEvent, connect
 from duplexfleet.errors import FleetError
 from duplexfleet.events import Audio, Delta
 from duplexfleet.process import settle_heap
@@ -48,19 +48,32 @@ class Caller:
     arrivals: list[tuple[int, float]] = field(default_factory=list)  # Frame number and time.
 
     async def send(self) -> None:
-        for number, due_at in enumerate(self.due_at):
-            await asyncio.sleep(due_at - time.monotonic())
-            self.lateness_s.append(max(time.monotonic() - due_at, 0))
-            await self.session.send_audio(_NUMBER.pack(number) + self.samples)
+        for number in range(len(self.due_at)):
+            await self.send_frame(number)
 
     async def listen(self) -> None:
         async for event in self.session:
-            match event:
-                case Delta(content=Audio(data)) if data[_NUMBER.size :] == self.samples:
-                    (number,) = _NUMBER.unpack_from(data)
-                    self.arrivals.append((number, time.monotonic()))
-                    if number == len(self.due_at) - 1:
-                        return
+            if self.note(event) == len(self.due_at) - 1:
+                return
+
+    async def send_frame(self, number: int) -> None:
+        await asyncio.sleep(self.due_at[number] - time.monotonic())
+        self.lateness_s.append(max(time.monotonic() - self.due_at[number], 0))
+        await self.session.send_audio(_NUMBER.pack(number) + self.samples)
+
+    def note(self, event: ServerEvent) -> int | None:
+        """If `event` is an intact echo, record it and return its frame's number."""
+        match event:
+            case Delta(content=Audio(data)) if data[_NUMBER.size :] == self.samples:
+                number: int = _NUMBER.unpack_from(data)[0]
+                self.arrivals.append((number, time.monotonic()))
+                return number
+        return None
+
+
+def noise(seeded: random.Random, frame_ms: int) -> bytes:
+    """A caller's `samples`: with its number in front, each frame has the size of real audio."""
+    return seeded.randbytes(frame_ms * _BYTES_PER_MS - _NUMBER.size)
 
 
 async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
@@ -104,7 +117,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     return report, not (frames["lost"] or frames["repeated"] or frames["reordered"])
 
 
-def tally(callers: list[Caller]) -> dict[str, int]:
+def tally(callers: Sequence[Caller]) -> dict[str, int]:
     frames = dict.fromkeys(("sent", "lost", "repeated", "reordered"), 0)
     for caller in callers:
         numbers = [number for number, _ in caller.arrivals]
@@ -123,7 +136,7 @@ def _schedule(
     callers = []
     for session in sessions:
         first_at = measured_from - _WARM_UP_S + seeded.uniform(0, period_s)
-        samples = seeded.randbytes(settings.frame_ms * _BYTES_PER_MS - _NUMBER.size)
+        samples = noise(seeded, settings.frame_ms)
         callers.append(Caller(session, [first_at + n * period_s for n in range(count)], samples))
     return callers
 

@@ -12,6 +12,7 @@ from duplexfleet.process import configure_logging
 from duplexfleet.settings import Settings
 from duplexfleet_ops import flags
 from duplexfleet_ops.bench import engine, lockstep, plane, video, vision, voice
+from duplexfleet_ops.bench.chaos import campaign
 from duplexfleet_ops.bench.harness import Report
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.video.settings import VideoSettings
@@ -19,6 +20,7 @@ from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _FLAGS: dict[str, dict[str, type[Settings]]] = {
+    "chaos": {"chaos": campaign.ChaosBenchSettings},
     "engine": {"engine": engine.EngineBenchSettings},
     "lockstep": {"load": lockstep.LockstepBenchSettings, "model": LockstepSettings},
     "plane": {"load": plane.PlaneBenchSettings},
@@ -27,6 +29,7 @@ _FLAGS: dict[str, dict[str, type[Settings]]] = {
     "voice": {"load": voice.VoiceBenchSettings, "model": VoiceSettings},
 }
 _RUNNERS = {
+    "chaos": campaign.run,
     "engine": engine.run,
     "lockstep": lockstep.run,
     "plane": plane.run,
@@ -39,7 +42,10 @@ _RUNNERS = {
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     """The exit status is 1 for an unsound run, as when frames were lost, never for a slow one."""
     parser.add_argument(
-        "name", choices=_RUNNERS, help="plane (echo sessions), engine (lockstep, alone), or a kind"
+        "name",
+        choices=_RUNNERS,
+        help="plane (echo sessions), chaos (the same, with faults), engine (lockstep, alone), "
+        "or a kind",
     )
     from_environment = os.environ.get("DUPLEXFLEET_JSON", "").lower() in ("1", "true")
     parser.add_argument("--json", action="store_true", default=from_environment, help="print JSON")
@@ -60,7 +66,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _table(report: Report) -> Table:
     table = Table(show_header=False, box=None)
     for name, value in report.items():
-        table.add_row(name.replace("_", " "), _in_words(value))
+        if isinstance(value, dict) and any(isinstance(part, dict) for part in value.values()):
+            table.add_row(name.replace("_", " "))
+            for label, part in value.items():
+                table.add_row(f"  {label}", _in_words(part))
+        else:
+            table.add_row(name.replace("_", " "), _in_words(value))
     return table
 
 
