@@ -10,7 +10,9 @@ from duplexfleet.errors import Code, FleetError
 
 Frame = str | bytes
 
-_LOST = 1006
+PARTING = "duplexfleet.parting"  # An ASGI extension: the future code of the client's close frame.
+
+_PARTING_S = 2.0
 _FAULTS = range(1011, 1016)  # Such as a client library's own time-out.
 
 
@@ -33,7 +35,7 @@ class Connection:
         self._socket = socket
         self.frames_received = 0
         self._unread: Frame | None = None
-        self._close_code: int | None = None
+        self._our_code: int | None = None
 
     def unread(self, frame: Frame) -> None:
         """The next `receive` returns it again."""
@@ -47,20 +49,19 @@ class Connection:
             return unread
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
-            self._close_code = message["code"]
             raise ClientGoneError
         self.frames_received += 1
         text = message.get("text")
         frame: Frame = message["bytes"] if text is None else text
         return frame
 
-    async def was_dropped(self) -> bool:
-        """Once the client is gone: whether that was against its will."""
-        with contextlib.suppress(ClientGoneError, RuntimeError, TimeoutError):
-            async with asyncio.timeout(1):
-                while self._close_code is None:  # A send noticed first. The reason is still queued.
-                    await self.receive()
-        return self._close_code in (None, _LOST) or self._close_code in _FAULTS
+    async def has_parted(self) -> bool:
+        """Once the socket is closing: whether the client has said goodbye, or answered ours.
+        If so it has had all that was sent. If not, it may want to come back."""
+        parting = self._socket.scope["extensions"][PARTING]["code"]
+        await asyncio.wait([parting], timeout=_PARTING_S)
+        code = parting.result() if parting.done() else None
+        return code is not None and (code not in _FAULTS or code == self._our_code)
 
     async def send(self, frame: Frame) -> None:
         """Waits while the socket's buffer is full. If cancelled, nothing has been sent."""
@@ -68,6 +69,7 @@ class Connection:
         await self._send({"type": "websocket.send", kind: frame})
 
     async def close(self, code: int, reason: str) -> None:
+        self._our_code = code
         with contextlib.suppress(ClientGoneError):
             await self._send({"type": "websocket.close", "code": code, "reason": reason})
 

@@ -5,9 +5,9 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from time import monotonic
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from starlette.websockets import WebSocket
 
@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 # Output that a client is slow to read waits in Redis, so the buffer here can be small.
 GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
 
-_MOVE = Error(Code.SHUTTING_DOWN, "the gateway is draining")
 _MOVE_CLOSE = 1012, "resume"
 _REPLACED_CLOSE = 4409, Code.SESSION_REPLACED
 # A client that was told to move may come back here, if there is no other gateway or the load
@@ -92,7 +91,7 @@ class Gateway:
         if isinstance(wish, Admission):
             lease = wish.lease
         else:
-            lease = await readmit(self.link, ResumeToken(route, wish.token))
+            lease = await readmit(self.link, ResumeToken(route, wish.token), wish.attempt)
         async with self.link.attach(lease) as channel:
             handover = Handover(self.link, channel)
             if isinstance(wish, Admission):
@@ -100,41 +99,51 @@ class Gateway:
             else:
                 channel.leaves_for_good = False  # A resume that fails leaves the session held.
                 await relay.resume(channel, await _inherit(handover), wish)
-            error = await self._relay(connection, relay, channel, handover)
-        if error is not None and error is not _MOVE:
-            log.info("session %s ended here: %s", lease.session, error.code)
-        if error is REPLACED and relay.is_resumable:
-            notice = as_json({"type": "session.replaced"})
-            await first_of(connection.send(notice), asyncio.sleep(LAST_WORDS_S))
-            await first_of(connection.close(*_REPLACED_CLOSE), asyncio.sleep(LAST_WORDS_S))
-        elif error is not _MOVE:
-            await relay.close(error, admitted=True)
+            recovery = recover(channel, handover, self.settings.recovery_timeout_s)
+            work: list[Coroutine[Any, Any, Error | None]] = [relay.run(channel), recovery]
+            if relay.is_resumable:
+                error = await self._hold_unless_over(connection, relay, channel, work)
+            else:
+                error = await first_of(*work)
+        if error is not None:
+            log.info("session %s ended: %s", lease.session, error.code)
+        await relay.close(error, admitted=True)
 
-    async def _relay(
-        self, connection: Connection, relay: Relay, channel: GatewayChannel, handover: Handover
-    ) -> Error | None:
-        """Run the session, and settle whether it is over or held for its client to resume."""
-        watches = [recover(channel, handover, self.settings.recovery_timeout_s)]
-        if relay.is_resumable:
-            watches.append(self._time_to_move())
+    async def _hold_unless_over(
+        self,
+        connection: Connection,
+        relay: Relay,
+        channel: GatewayChannel,
+        work: Iterable[Coroutine[Any, Any, Error | None]],
+    ) -> Error:
+        """Run a resumable session. Return the error with which this gateway ends it for good; in
+        any other case, see the client off and raise `ClientGoneError`."""
+        channel.leaves_for_good = False
         try:
-            error = await first_of(relay.run(channel), *watches)
+            error = await first_of(*work, self._time_to_move())
         except ClientGoneError:
-            channel.leaves_for_good = not (relay.is_resumable and await connection.was_dropped())
-            await self._hold(channel)
+            channel.leaves_for_good = await connection.has_parted()
+            await self._store(channel)
             raise
-        is_over = relay.exchange.outcome is not None  # Even so, its last frames may not arrive.
-        moves = error is not None and error.code in (Code.SHUTTING_DOWN, Code.SLOW_CLIENT)
-        channel.leaves_for_good = not (relay.is_resumable and (is_over or moves))
-        await self._hold(channel)
-        if channel.leaves_for_good or is_over:
+        if error is None or relay.exchange.outcome is not None:
+            await self._store(channel)  # The worker has ended it, but the end may not arrive.
+            await relay.close(error, admitted=True)
+            channel.leaves_for_good = await connection.has_parted()
+        elif error is REPLACED:
+            await _briefly(connection.send(as_json({"type": "session.replaced"})))
+            await _briefly(connection.close(*_REPLACED_CLOSE))
+        elif error.code in (Code.SHUTTING_DOWN, Code.SLOW_CLIENT):
+            await self._store(channel)
+            await _briefly(connection.close(*_MOVE_CLOSE))
+            if self.is_draining:
+                await first_of(wait_up_to(channel.ended, _MOVE_S), self._stop.wait())
+        else:
+            channel.leaves_for_good = True
             return error
-        await first_of(connection.close(*_MOVE_CLOSE), asyncio.sleep(LAST_WORDS_S / 2))
-        if error is _MOVE:
-            await first_of(wait_up_to(channel.ended, _MOVE_S), self._stop.wait())
-        return _MOVE
+        raise ClientGoneError
 
-    async def _hold(self, channel: GatewayChannel) -> None:
+    async def _store(self, channel: GatewayChannel) -> None:
+        """Leave Redis with all that the next gateway needs."""
         if not channel.leaves_for_good:
             channel.save()
             await first_of(channel.flush(), self._last_moment())
@@ -147,7 +156,7 @@ class Gateway:
         stays_until = monotonic() + _MOVE_S * self.is_draining
         await self._draining.wait()
         await asyncio.sleep(stays_until - monotonic())
-        return _MOVE
+        return SHUTTING_DOWN
 
     async def _admit(self, token: ResumeToken | None, model: str, opening: Open) -> Admission:
         if self.is_draining:
@@ -174,6 +183,10 @@ class Gateway:
                 self._no_connections.set()
 
 
+async def _briefly(sending: Coroutine[Any, Any, None]) -> None:
+    await first_of(sending, asyncio.sleep(LAST_WORDS_S / 2))
+
+
 async def _inherit(handover: Handover) -> dict[str, bytes]:
     try:
         parts = await handover.load()
@@ -186,7 +199,9 @@ async def _inherit(handover: Handover) -> dict[str, bytes]:
 def _resumption_in(query: Mapping[str, str]) -> Resumption | None:
     if "resume_token" not in query:
         return None
-    if not re.fullmatch("[0-9]{1,18}", last_seq := query.get("last_seq", "")):
-        message = "last_seq must be the number of messages that the client has received"
-        raise FleetError(Code.INVALID_SESSION_RESUME, message, "last_seq")
-    return Resumption(query["resume_token"], int(last_seq))
+    numbers = {"last_seq": query.get("last_seq", "")}
+    numbers["resume_attempt"] = query.get("resume_attempt", "0")
+    for name, text in numbers.items():
+        if not re.fullmatch("[0-9]{1,15}", text):
+            raise FleetError(Code.INVALID_SESSION_RESUME, f"{name} must be a whole number", name)
+    return Resumption(query["resume_token"], *map(int, numbers.values()))

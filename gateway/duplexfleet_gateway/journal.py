@@ -13,9 +13,8 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MIB
 from duplexfleet_gateway.connection import Frame
 
-# For a client that acknowledges nothing. It is more than a socket's buffers can lose.
-MAX_BYTES = 8 * MIB
-MAX_AGE_S = 60.0
+MAX_BYTES = 8 * MIB  # More than a socket's buffers can lose.
+MAX_AGE_S = 60.0  # For a client that acknowledges nothing.
 
 _PART = "frame-"
 _TEXT, _BINARY = b"t", b"b"
@@ -46,6 +45,7 @@ class Journal:
         self.last_seq = 0
         self._kept: deque[_Kept] = deque()
         self._kept_bytes = 0
+        self._is_acknowledged = False
         self._changes: dict[str, bytes | None] = {}
 
     def add(self, frame: Frame, inputs_received: int, now: float) -> Frame:
@@ -60,12 +60,12 @@ class Journal:
         return frame
 
     def trim(self, sent_seq: int, now: float, acknowledged_seq: int = 0) -> None:
-        """The latest frame that was sent stays, however large it is, until it is acknowledged."""
+        """The latest frame that was sent is never too large to keep."""
+        self._is_acknowledged |= acknowledged_seq > 0
         while self._kept and (oldest := self._kept[0]).seq <= sent_seq:
             is_surplus = self._kept_bytes > MAX_BYTES and oldest.seq < sent_seq
-            if not (
-                oldest.seq <= acknowledged_seq or is_surplus or now - oldest.added_at > MAX_AGE_S
-            ):
+            is_old = now - oldest.added_at > MAX_AGE_S and not self._is_acknowledged
+            if not (oldest.seq <= acknowledged_seq or is_surplus or is_old):
                 return
             self._kept_bytes -= self._kept.popleft().size_bytes
             self._changes[f"{_PART}{oldest.seq}"] = None

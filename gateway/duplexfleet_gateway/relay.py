@@ -9,6 +9,7 @@ from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code
 from duplexfleet.events import Closed, Error, Input, Open, Output
 from duplexfleet.plane.channel import Channel
+from duplexfleet.plane.checkpoints import Changes
 from duplexfleet.plane.leases import ChannelEndedError, Ending
 from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
@@ -117,9 +118,16 @@ class Relay:
         await first_of(say_farewell(), patience())
 
     def _keep_checkpoints(self, channel: GatewayChannel) -> None:
-        channel.keep_checkpoints(
-            lambda: (self.exchange.checkpoint_changes(), channel.inbox.read_seq)
-        )
+        def snapshot() -> tuple[Changes, int]:
+            try:
+                return self.exchange.checkpoint_changes(), channel.inbox.read_seq
+            except Exception:  # This is the link's task, which serves every session.
+                log.exception("session %s: the checkpoint failed", channel.lease.session)
+                channel.seal()
+                channel.end(Ending.LEASE_LOST)
+                return {}, 0
+
+        channel.keep_checkpoints(snapshot)
 
     def _stepped(self, channel: GatewayChannel) -> None:
         if self.is_resumable:
@@ -172,6 +180,7 @@ class Relay:
             if isinstance(event, Closed):
                 self.exchange.conclude(event.error)
                 self._stepped(channel)
+                channel.report()
                 # A worker leaves once the slot is free. By waiting for that, we let a client that
                 # has seen its socket close count on being admitted again.
                 await wait_up_to(channel.ended, _SLOT_RELEASE_S)

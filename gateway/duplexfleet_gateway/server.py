@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from duplexfleet.errors import SetupError
-from duplexfleet.limits import MIB
+from duplexfleet.limits import MIB, PING_S
 from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of
 from duplexfleet_gateway.app import create_app
@@ -65,6 +65,7 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
         # Up to here an oversize message gets an `error`; beyond, the socket closes with 1009.
         ws_max_size=max(2 * (settings.max_message_bytes or 0), 32 * MIB),
+        ws_ping_interval=PING_S,
         ws_ping_timeout=None,  # While we hold back a client's input we cannot see its pongs.
         timeout_graceful_shutdown=1,
     )

@@ -1,9 +1,14 @@
-"""uvicorn's WebSocket protocol, with bounds on the frames that never reach the application."""
+"""uvicorn's WebSocket protocol, with bounds on the frames that never reach the application, and
+word of how the client parted, which ASGI does not give."""
 
+import asyncio
 import logging
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame
+from websockets.http11 import Request
+
+from duplexfleet_gateway.connection import PARTING
 
 _MAX_FRAGMENTS = 65_536
 
@@ -17,9 +22,17 @@ logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
 class BoundedWebSocket(WebSocketsSansIOProtocol):
+    _parting: asyncio.Future[int | None] | None = None
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if hasattr(self, "scope"):  # It has none if the handshake was refused.
+            self._parting = self.loop.create_future()
+            self.scope["extensions"][PARTING] = {"code": self._parting}
+
     def connection_lost(self, exc: Exception | None) -> None:
-        # uvicorn would report 1005, which is also what a browser's plain `close()` gives.
-        self.queue.put_nowait({"type": "websocket.disconnect", "code": 1006})
+        if self._parting is not None and not self._parting.done():
+            self._parting.set_result(self.conn.close_rcvd.code if self.conn.close_rcvd else None)
         super().connection_lost(exc)
 
     def handle_ping(self) -> None:

@@ -12,3 +12,5 @@ MAX_APPEND_BYTES = 15 * MIB  # Of audio, on the realtime route.
 MAX_TURN_S = 3600
 MAX_OPEN_S = 30
 MAX_RESTORE_S = 120
+
+PING_S = 5  # A gateway that lives is never silent for longer.

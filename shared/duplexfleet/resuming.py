@@ -9,20 +9,20 @@ from time import monotonic
 
 import msgspec
 import websockets
-from websockets.asyncio.client import ClientConnection
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.limits import KIB, MIB
-from duplexfleet.sockets import open_socket
+from duplexfleet.limits import KIB, MIB, PING_S
+from duplexfleet.sockets import Socket, open_socket
 from duplexfleet.tasks import first_of, running
 
 Frame = str | bytes
-Dial = Callable[..., Awaitable[ClientConnection]]
+Dial = Callable[..., Awaitable[Socket]]
 
 _MAX_UNREAD_FRAMES = 16
 _MAX_UNCONFIRMED_BYTES = 64 * MIB  # More than can be under way to a gateway and within it.
 _ACK_EVERY_FRAMES, _ACK_EVERY_BYTES = 32, 256 * KIB
 _STAMP = '"inputs_received":'
+_SILENT_S = 2 * PING_S + 2
 _ATTEMPT_S = 5.0
 _MAX_PAUSE_S = 0.5
 _LEASE_S = 5.0  # A dead gateway's hold begins only when its lease has lapsed.
@@ -48,10 +48,11 @@ class ResumingSocket:
     if it could not be resumed.
     """
 
-    def __init__(self, socket: ClientConnection, dial: Dial) -> None:
+    def __init__(self, socket: Socket, dial: Dial) -> None:
         self.resumes = 0
         self._socket = socket
         self._dial = dial
+        self._attempts = itertools.count(1)
         self._offer: _Notice | None = None
         self._unread: deque[Frame] = deque()
         self._received = 0
@@ -81,7 +82,7 @@ class ResumingSocket:
         try:
             while True:
                 try:
-                    await first_of(self._read(), self._write())
+                    await first_of(self._read(), self._write(), self._drop_if_silent())
                 except websockets.ConnectionClosed as closed:
                     if self._offer is None or _is_final(closed):
                         raise
@@ -114,6 +115,17 @@ class ResumingSocket:
             self._unread.append(frame)
             if self._offer is not None:
                 self._note(frame)
+
+    async def _drop_if_silent(self) -> None:
+        """A frozen gateway, or a network that is gone, closes nothing."""
+        socket, heard, silent_s = self._socket, 0, 0
+        while True:
+            await asyncio.sleep(1)  # Counted, not timed: the silence may be our own loop's.
+            is_listening = self._offer is not None and socket.transport.is_reading()
+            silent_s = silent_s + 1 if is_listening and socket.bytes_heard == heard else 0
+            heard = socket.bytes_heard
+            if silent_s >= _SILENT_S:
+                socket.transport.abort()
 
     def _note(self, frame: Frame) -> None:
         if isinstance(frame, str) and (at := frame.rfind(_STAMP, -64)) >= 0:
@@ -169,7 +181,11 @@ class ResumingSocket:
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
     async def _try_to_resume(self, offer: _Notice) -> None:
-        socket = await self._dial(resume_token=offer.resume_token, last_seq=str(self._received))
+        socket = await self._dial(
+            resume_token=offer.resume_token,
+            last_seq=str(self._received),
+            resume_attempt=str(next(self._attempts)),
+        )
         try:
             answer = _notice_in(await socket.recv())
             if answer.type != "session.resumed":
@@ -208,7 +224,7 @@ async def resuming_socket(
         raise ValueError("there is no URL to connect to")
     turns = itertools.cycle(addresses)
 
-    async def dial(**more: str | None) -> ClientConnection:
+    async def dial(**more: str | None) -> Socket:
         return await open_socket(next(turns), route, token, **query, **more)
 
     for others_left in reversed(range(len(addresses))):

@@ -11,9 +11,15 @@ from duplexfleet.limits import MIB
 DEFAULT_URL = "ws://127.0.0.1:8090"
 
 
-async def open_socket(
-    url: str, route: str, token: str | None, **query: str | None
-) -> ClientConnection:
+class Socket(ClientConnection):
+    bytes_heard = 0  # Pings included, which the library answers without telling.
+
+    def data_received(self, data: bytes) -> None:
+        self.bytes_heard += len(data)
+        super().data_received(data)
+
+
+async def open_socket(url: str, route: str, token: str | None, **query: str | None) -> Socket:
     """`route` is used unless `url` has a path of its own."""
     try:
         parts = urlsplit(url if "://" in url else f"ws://{url}")
@@ -25,9 +31,10 @@ async def open_socket(
         )
         # A header holds bytes, which the library takes as Latin-1.
         bearer = f"Bearer {token}".encode().decode("latin-1")
-        return await websockets.connect(
+        socket = await websockets.connect(
             address.geturl(),
             additional_headers={"Authorization": bearer} if token else None,
+            create_connection=Socket,
             compression=None,
             max_size=64 * MIB,
             ping_timeout=330,  # Long: a gateway that holds back our input reads no pings either.
@@ -37,6 +44,8 @@ async def open_socket(
             message = "the gateway refused the connection: check the token and the URL's path"
             raise FleetError(Code.UNAUTHORIZED, message) from None
         raise FleetError(Code.CONNECTION_LOST, f"cannot connect to {url}: {error}") from None
+    assert isinstance(socket, Socket)
+    return socket
 
 
 def why_closed(closed: websockets.ConnectionClosed) -> FleetError:

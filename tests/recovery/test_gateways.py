@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 
+from duplexfleet import resuming
 from duplexfleet.client import connect
 from duplexfleet.errors import FleetError
 from tests.support.counting import counting
@@ -52,6 +53,17 @@ async def test_our_client_goes_on_through_a_dropped_connection_and_a_killed_gate
         assert third.active_sessions() == 1
 
 
+async def test_our_client_leaves_a_gateway_that_has_fallen_silent(
+    module_fleet, gateways, monkeypatch
+):
+    monkeypatch.setattr(resuming, "_SILENT_S", 2)
+    frozen = module_fleet.gateway()
+    async with counting(frozen, gateways[0]) as counter:
+        frozen.signal(signal.SIGSTOP)
+        await eventually(lambda: counter.session.resumes)
+        frozen.signal(signal.SIGCONT)
+
+
 async def test_a_draining_gateway_sends_resumable_calls_on_and_serves_the_others(fleet):
     fleet.worker("echo")
     leaving, staying = fleet.gateway("--drain-timeout", 600), fleet.gateway()
@@ -67,26 +79,38 @@ async def test_a_draining_gateway_sends_resumable_calls_on_and_serves_the_others
     assert leaving.wait() == 0
 
 
-async def test_a_resume_gives_exactly_what_was_missed_and_says_what_arrived(gateways):
+async def test_a_resume_gives_exactly_what_was_missed_and_says_what_arrived(module_fleet, gateways):
     async with resumable(gateways[0], model="echo") as old:
         await old.say("one")
         await old.send("nonsense")
         await old.say("two")
         sent = [await old.receive() for _ in range(5)]
-        async with call(gateways[1], ECHO, resume_token=old.token, last_seq=3) as new:
+        token = {"resume_token": old.token}
+        async with call(gateways[1], ECHO, last_seq=3, resume_attempt=2, **token) as new:
             resumed = await new.receive()
             assert (resumed["type"], resumed["inputs_received"]) == ("session.resumed", 3)
             assert [await new.receive() for _ in range(3)] == sent[2:]
             assert (types(await old.rest()), old.socket.close_code) == (["session.replaced"], 4409)
+            overtaken = await refusal(gateways[0], last_seq=3, resume_attempt=1, **token)
+            assert overtaken == "invalid_session_resume"
             await new.say("three")
             rest = await new.finish()
     assert [event["server_event_seq"] for event in sent + rest] == list(range(2, 9))
     assert (spoken(sent + rest), rest[-1]["inputs_received"]) == ("onetwothree", 5)
+    await eventually(lambda: not module_fleet.keys("session:*:gateway"))  # It has had it all.
 
-    # Even the end can be had again, by a client whose network dropped just then.
-    async with call(gateways[0], ECHO, resume_token=old.token, last_seq=7) as late:
-        assert ((await late.rest())[1:], late.socket.close_code) == (rest[-1:], 1000)
-    assert gateways[0].active_sessions() == 0
+
+async def test_the_end_can_be_had_again_by_a_client_that_missed_it(module_fleet, gateways):
+    async with resumable(gateways[0], model="echo") as wire:
+        wire.socket.transport.pause_reading()
+        await wire.say("one")
+        await wire.send("close")
+        await eventually(lambda: gateways[0].active_sessions() == 0)
+        wire.abort()
+    async with call(gateways[1], ECHO, resume_token=wire.token, last_seq=1) as late:
+        events = await late.rest()
+    assert (spoken(events), types(events)[-1]) == ("one", "response.done")
+    assert late.socket.close_code == 1000
 
 
 async def test_a_bad_resume_is_refused_and_leaves_the_session_held(gateways):

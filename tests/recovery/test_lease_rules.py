@@ -153,7 +153,7 @@ class Fleet(RuleBasedStateMachine):
         if "gateway" in self.fields(session):
             self.client.hset(self.keys("session", session), "gateway_saved", 0)
         attempt = sum(self.seen.values())
-        verdict, *_ = self.run(scripts.RESUME, gateway, session, "digest", attempt, LEASE_MS)
+        verdict, *_ = self.run(scripts.RESUME, gateway, session, "digest", attempt, 0, LEASE_MS)
         self.seen[verdict] += 1
         if verdict == b"resumed":
             self.claims = [c for c in self.claims if c.holder[1:3] != (gateway, session)]

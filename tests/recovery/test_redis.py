@@ -6,9 +6,9 @@ import time
 
 from tests.fleet.test_redis_deployments import complaint
 from tests.support.counting import counting
-from tests.support.processes import QUICK, Fleet, Redis, free_port
+from tests.support.processes import PROBE, QUICK, Fleet, Redis, free_port
 from tests.support.waiting import eventually
-from tests.support.wire import refusal
+from tests.support.wire import dial, refusal, spoken
 
 
 def is_checkpointed(fleet):
@@ -39,6 +39,25 @@ async def test_ten_seconds_without_redis_which_comes_back_empty(disposable_fleet
         workers[0].signal(signal.SIGKILL)
         gateways[0].signal(signal.SIGKILL)
         await asyncio.gather(resumable.goes_on(), stock.goes_on())
+
+
+async def test_the_unread_output_of_a_finished_call_outlasts_redis(disposable_fleet):
+    fleet = disposable_fleet
+    fleet.worker(*PROBE)
+    async with dial(fleet.gateway(), model="probe") as wire:
+        wire.socket.transport.pause_reading()
+        await wire.say("pour 200 100000")
+        await wire.send("close")
+
+        def has_closed():
+            last = [fleet.redis.client.xrevrange(key, count=1) for key in fleet.keys("*:out")]
+            return "Closed" in repr(last)
+
+        await eventually(has_closed)
+        fleet.redis.client.flushall()
+        wire.socket.transport.resume_reading()
+        assert spoken(await wire.rest()).split() == list(map(str, range(200)))
+    assert wire.socket.close_code == 1000
 
 
 async def test_a_frozen_redis_moves_no_call(disposable_fleet):

@@ -75,6 +75,14 @@ async def test_a_drain_moves_every_call_and_one_that_hangs_up_harms_no_other(fle
         assert await asyncio.to_thread(starting.wait) == 0
 
 
+async def test_a_worker_that_has_to_stop_at_once_leaves_its_call_to_another(fleet):
+    workers = fleet.workers(2, "echo")
+    async with counting(fleet.gateway(), resume=False):
+        stopping = fleet.holder(workers)
+        stopping.signal(signal.SIGINT)
+        assert await asyncio.to_thread(stopping.wait) == 0
+
+
 async def test_an_heir_that_cannot_restore_leaves_the_call_where_it_is(fleet):
     fleet.expects_tracebacks = True
     workers, gateway = fleet.workers(2, *PROBE, *QUICK), fleet.gateway()

@@ -128,7 +128,7 @@ def test_a_journal_is_bounded_by_size_and_age_but_keeps_what_is_unsent():
     assert missed(1) == frames[1:]
     with pytest.raises(FleetError, match="no longer kept"):
         missed(0)
-    kept.trim(sent_seq=2, now=journal.MAX_AGE_S + 1, acknowledged_seq=99)
+    kept.trim(sent_seq=2, now=journal.MAX_AGE_S + 1)
     assert missed(2) == frames[2:]
     with pytest.raises(FleetError, match="no longer kept"):
         missed(1)

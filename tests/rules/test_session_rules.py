@@ -45,6 +45,7 @@ async def drive(model, steps):
         write = channel.writer.next_write()
         output.extend(unpacker.feed(entry) for _, entry in write.entries)
         channel.stored(write)
+        channel.peer_read(channel.outbox.stored_seq)
 
     with ThreadPoolExecutor(2) as threads:
         moves = Moves(None, channel, None, asyncio.Event(), 0)

@@ -174,6 +174,7 @@ def test_poses_are_spread_over_the_media_frames():
         (camera(rotation=[0, 0, 0, "1"]), "invalid_event", r"rotation\[3\]"),
         (camera(rotation=[0, 0, 0, math.inf]), "invalid_event", "camera"),
         (camera(rotation=[0, 0, 0, 10**400]), "invalid_event", "rotation"),
+        (camera(translaton=[1, 0, 0]), "invalid_event", "translaton"),
         ({"camera": {}}, "invalid_event", "data"),
     ],
 )

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from duplexfleet.errors import SetupError
+from duplexfleet_ops.commands.render import when_to_send
+from duplexfleet_ops.video_client import Config
 from duplexfleet_ops.video_script import read_script
 from tests.rules.test_realtime_parsing import JSON
 from tests.support.processes import DUPLEXFLEET, ROOT, Process, run
@@ -70,10 +72,18 @@ def test_ctrl_c_keeps_a_video_that_plays(small, tmp_path):
     ],
 )
 def test_a_failure_is_one_line_and_leaves_the_old_file(small, tmp_path, flags, words):
-    (tmp_path / "video.mp4").write_text("old")
+    for name in ("video.mp4", "video.partial.mp4"):
+        (tmp_path / name).write_text("old")
     (line,) = run("render", "a lake", *flags.split(), *small, cwd=tmp_path).stderr.splitlines()
     assert words in line
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old", "old"]
+
+
+@pytest.mark.parametrize("at_s", [1.5, 1.6, 2.99, 3.0, 7.6])
+def test_a_step_is_sent_while_the_server_gathers_events_for_its_chunk(at_s):
+    config = Config("", 0, 0, 16, 0, chunk_frames=12, ahead_seconds=0.75, modalities=[])
+    boundary_s = (at_s // 0.75 - 1) * 0.75  # On the playhead, of the chunk that holds that time.
+    assert boundary_s - 0.75 <= when_to_send(at_s, config) <= boundary_s - 0.1
 
 
 def steps_of(data, path):

@@ -185,6 +185,7 @@ async def test_bad_control_messages_leave_the_session_alone(gateway):
             ('{"type":"session.interaction"}', "interaction must be an object"),
             (interaction({}), "needs a prompt"),
             (interaction({"multi_modal_data": {}}), "needs a prompt"),
+            (interaction({"prompt": "a", "camera": {}}), "given in multi_modal_data"),
             (interaction({"prompt": " \n"}), "not blank"),
             (interaction({"prompt": "a", "negative_prompt": "b"}), "negative prompt"),
             (interaction({"prompt": "a"}, transition_chunks=-1), "transition_chunks"),
@@ -267,8 +268,13 @@ async def test_a_pipeline_that_fails_harms_only_that_event_or_session(fleet):
 async def test_a_video_that_stalls_ends_unless_the_client_pings(fleet):
     fleet.worker(*ODD, "--ahead-chunks", 0)
     gateway = fleet.gateway("--stall-timeout", 1.5)
-    async with viewing(gateway, fps=1) as pinging, viewing(gateway, fps=1) as silent:
-        ending = asyncio.create_task(silent.answer())  # Its next chunk is 4 s away.
+
+    async def keep_silent():
+        async with viewing(gateway, fps=1) as silent:
+            return await silent.answer()  # Its next chunk is 4 s away.
+
+    async with viewing(gateway, fps=1) as pinging:
+        ending = asyncio.create_task(keep_silent())
         while not ending.done():
             await pinging.wire.send("session.ping")
             assert (await pinging.answer())["type"] == "session.pong"

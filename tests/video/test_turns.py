@@ -1,10 +1,16 @@
 """Who gets the model's thread."""
 
 import asyncio
+import math
 import threading
+import time
 
+import pytest
+
+from duplexfleet_workers.models.video import turns as turns_module
+from duplexfleet_workers.models.video.model import VideoModel
 from duplexfleet_workers.models.video.turns import Turns
-from tests.support.offline import model_thread
+from tests.support.offline import call, loaded, model_thread
 from tests.support.waiting import PATIENCE_S, eventually
 
 
@@ -50,3 +56,41 @@ async def test_abandoned_work_is_closed_on_the_models_thread():
         task.cancel()
         await eventually(lambda: len(threads) == 2)
     assert threads[0] is threads[1] is not threading.current_thread()
+
+
+async def test_a_chunk_is_due_when_its_viewer_runs_dry_but_a_high_rate_buys_nothing(monkeypatch):
+    async with loaded(VideoModel, model="preview", ahead_chunks=9, max_length_s=9999) as model:
+        run, waits_s = model._turns.run, []
+
+        async def noting(steps, due_at):
+            waits_s.extend([due_at - time.monotonic()] * bool(due_at))
+            return await run(steps, due_at)
+
+        monkeypatch.setattr(model._turns, "run", noting)
+        for fps in (0.01, 120):  # A chunk lasts 1,200 s, and a tenth of a second.
+            async with call(
+                model, prompt="a", width=16, height=16, fps=fps, num_frames=3 * 12
+            ) as c:
+                await c.start()
+    assert waits_s == pytest.approx([0.75, 1200, 2400, 0.75, 0.75, 0.75], rel=0.5)
+
+
+async def test_calls_that_follow_one_another_do_not_each_wait_for_a_step(monkeypatch):
+    order, has_joined = [], threading.Event()
+    monkeypatch.setattr(turns_module.time, "sleep", lambda _: has_joined.wait(PATIENCE_S))
+    monkeypatch.setattr(turns_module, "_MAX_RUN_OF_CALLS_S", math.inf)
+
+    def chunk():
+        while "second" not in order:
+            order.append("step")
+            yield
+
+    async with model_thread() as thread:
+        turns = Turns(thread)
+        generating = asyncio.create_task(turns.run(chunk(), due_at=9))
+        await turns.call(order.append, "first")
+        second = asyncio.create_task(turns.call(order.append, "second"))
+        await asyncio.sleep(0)
+        has_joined.set()
+        await asyncio.gather(generating, second)
+    assert order[-2:] == ["first", "second"]

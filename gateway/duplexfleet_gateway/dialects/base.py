@@ -35,6 +35,7 @@ class Resumption:
 
     token: str
     last_seq: int
+    attempt: int = 0  # Of two, the higher wins, whichever arrives first.
 
 
 @dataclass(frozen=True)

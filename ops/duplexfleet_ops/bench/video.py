@@ -85,7 +85,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         "chunk_ms": round(config.chunk_s * 1000),
         "viewers": settings.viewers,
         "first_chunk_ms": percentiles_ms(first_chunks_s),
-        "interactions": len(to_arrival_s),
+        # The last of a video may come too late for any chunk.
+        "interactions": {"sent": sum(len(v.sent_at) for v in viewers), "seen": len(to_arrival_s)},
         "to_affected_chunk_ms": percentiles_ms(to_arrival_s),
         "to_its_playback_ms": percentiles_ms(to_playback_s),
         "worst_in_chunk_lengths": {

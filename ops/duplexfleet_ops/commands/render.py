@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,10 +23,11 @@ from duplexfleet_ops.file_client import (
     progress_bar,
     read_file,
 )
-from duplexfleet_ops.video_client import Playhead, VideoCall, video_call
+from duplexfleet_ops.video_client import Config, Playhead, VideoCall, video_call
 from duplexfleet_ops.video_script import Step, read_script
 
 _AFTER_LAST_STEP_S = 5.0
+_LATEST_SHARE = 0.8
 _MAX_FILE_BYTES = 2_500_000  # As base64, it must fit the first message.
 _SHRUNK_PX = 1600, 1600
 _MAX_PHOTO_SIDE_PX = 16_384
@@ -55,6 +55,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     given = flags.parse(parser, argv, {"render": RenderSettings})
     prompt = str(given.pop("prompt"))
     settings = RenderSettings.load(given)
+    try:
+        f"{prompt}{settings.negative_prompt}".encode()
+    except UnicodeEncodeError:
+        raise SetupError("a prompt is not UTF-8: check your terminal's encoding") from None
+    if str(settings.output) == "-":
+        settings = settings.model_copy(update={"output": Path("/dev/stdout")})
     steps = read_script(settings.script) if settings.script else []
     check_output(settings.output, ".mp4", settings.script, settings.image)
     start = {
@@ -65,8 +71,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         **settings.model_dump(include={"model", "size", "fps", "seed", "negative_prompt"}),
     }
     try:
-        with _written_beside(settings.output) as file:
-            return uvloop.run(_render(settings, start, steps, file))
+        with _Recording(settings.output) as recording:
+            try:
+                status = uvloop.run(_render(settings, start, steps, recording))
+            except BaseException:
+                recording.abandon()
+                raise
+            recording.finish()
+            return status
     except OSError as error:
         raise SetupError(f"cannot write {settings.output}: {error.strerror}") from None
 
@@ -80,29 +92,33 @@ def _reference(path: Path) -> dict[str, str]:
     return {"image_url": f"data:image/*;base64,{pybase64.b64encode_as_string(data)}"}
 
 
-@contextlib.contextmanager
-def _written_beside(output: Path) -> Iterator[BinaryIO]:
+class _Recording(contextlib.ExitStack):
     """A failed run leaves an old file as it was, and what it had received next to it."""
-    if output.exists() and not output.is_file():  # A pipe or a device is not to be replaced.
-        with output.open("wb") as stream:
-            yield stream
-        return
-    output = output.resolve()
-    partial = output.with_suffix(".partial.mp4")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        if partial.stat().st_size:
-            partial.replace(output)
-    finally:
-        if partial.is_file() and partial.stat().st_size:
-            CONSOLE.print(f"What was received is in {partial}.")
-        elif partial.is_file():
-            partial.unlink()
+
+    def __init__(self, output: Path) -> None:
+        super().__init__()
+        self._is_direct = output.exists() and not output.is_file()  # A pipe or a device.
+        self._output = output if self._is_direct else output.resolve()
+        self._path = output if self._is_direct else self._output.with_suffix(".partial.mp4")
+        self._file: BinaryIO | None = None
+
+    def write(self, data: bytes) -> None:
+        self._file = self._file or self.enter_context(self._path.open("wb"))
+        self._file.write(data)
+        self._file.flush()
+
+    def finish(self) -> None:
+        self.close()
+        if self._file is not None and not self._is_direct:
+            self._path.replace(self._output)
+
+    def abandon(self) -> None:
+        if self._file is not None and not self._is_direct:
+            CONSOLE.print(f"What was received is in {self._path}.")
 
 
 async def _render(
-    settings: RenderSettings, start: dict[str, object], steps: list[Step], file: BinaryIO
+    settings: RenderSettings, start: dict[str, object], steps: list[Step], file: _Recording
 ) -> int:
     async with video_call(settings.url, settings.token, **start) as call:
         config, playhead, interrupted = call.config, Playhead(), asyncio.Event()
@@ -114,16 +130,22 @@ async def _render(
         )
         async with running(_play(call, steps, playhead), _stop_on_ctrl_c(call, interrupted)):
             refused = await _record(call, steps, playhead, file)
-    CONSOLE.print(f"{playhead.received_s:g} s of video for {settings.output}")
+    if playhead.received_s:
+        CONSOLE.print(f"{playhead.received_s:g} s of video for {settings.output}")
     return 130 if interrupted.is_set() else int(refused)
 
 
+def when_to_send(at_s: float, config: Config) -> float:
+    """As long before its time as the server takes to show it, and not at the last moment."""
+    chunk, into_s = divmod(at_s, config.chunk_s)
+    into_s = min(into_s, config.chunk_s * _LATEST_SHARE)
+    return (chunk - 1) * config.chunk_s + into_s - config.ahead_seconds
+
+
 async def _play(call: VideoCall, steps: list[Step], playhead: Playhead) -> None:
-    """Each step is sent as long before its time as the server takes to show it."""
-    delay_s = call.config.chunk_s + call.config.ahead_seconds
     for step in steps:
-        if step.at_s >= delay_s:
-            await playhead.reach(step.at_s - delay_s)
+        if (position_s := when_to_send(step.at_s, call.config)) >= 0:
+            await playhead.reach(position_s)
         await call.send("session.interaction", interaction=step.interaction)
 
 
@@ -137,7 +159,7 @@ async def _stop_on_ctrl_c(call: VideoCall, interrupted: asyncio.Event) -> None:
     await call.send("session.stop")
 
 
-async def _record(call: VideoCall, steps: list[Step], playhead: Playhead, file: BinaryIO) -> bool:
+async def _record(call: VideoCall, steps: list[Step], playhead: Playhead, file: _Recording) -> bool:
     """Return whether any step was refused."""
     unreported, refused = dict.fromkeys(step.name for step in steps), False
     with progress_bar() as progress:

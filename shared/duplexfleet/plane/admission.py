@@ -23,6 +23,7 @@ _REFUSALS = {
     Code.AT_CAPACITY: "the fleet is at capacity for {model}; try again shortly",
     Code.DUPLICATE_SESSION: "a session with this session_id is already open",
     Code.INVALID_RESUME_TOKEN: "the resume token is not one that this route has given out",
+    Code.INVALID_SESSION_RESUME: "a later resume_attempt has been here already",
     Code.MODEL_NOT_FOUND: "no model or kind is named {model}; see /v1/models",
     Code.NO_WORKER: "no live worker serves {model}; start one, or wait until it has warmed up",
     Code.SESSION_RESUME_EXPIRED: "the session is closed, or no longer held; open a new one",
@@ -73,11 +74,11 @@ async def admit(
     return Lease(session, fence, record=structs.replace(record, model=model_id.decode()))
 
 
-async def readmit(link: Link[Any, Any], token: ResumeToken) -> Lease:
+async def readmit(link: Link[Any, Any], token: ResumeToken, attempt: int = 0) -> Lease:
     """Take the gateway's side of a session that is held, or that another connection still has."""
-    attempt = secrets.token_hex(8)
+    call = secrets.token_hex(8)
     verdict, *granted = await link.control.script(
-        scripts.RESUME, link.process_id, token.session, token.digest, attempt, link.lease_ms
+        scripts.RESUME, link.process_id, token.session, token.digest, call, attempt, link.lease_ms
     )
     if verdict != b"resumed":
         raise _refusal(link, verdict, "this session")

@@ -108,6 +108,11 @@ class Channel(Generic[Sent, Received]):
         while not self.writer.is_idle and not self.is_lost:
             await self._more_is_stored()
 
+    async def delivered(self) -> None:
+        """Wait until the peer is done with everything that was posted, or has left."""
+        while self.writer.peer_read_seq < self.outbox.last_seq and self.ending is None:
+            await self._more_is_stored()
+
     async def receive(self) -> Received:
         """Return the next event. All that a peer wrote is delivered before its departure is.
 
@@ -121,11 +126,19 @@ class Channel(Generic[Sent, Received]):
         event = self.inbox.pop()
         if self.inbox.read_bytes - self._reported_bytes >= _REPORT_EVERY_BYTES:
             self._reported_bytes = self.inbox.read_bytes
-            self._report()
+            self.report()
         self._fetch_if_behind()
         if isinstance(event, EnvelopeError):
             raise event
         return event
+
+    def report(self) -> None:
+        """Tell the peer how far we have read, without waiting for the next beat."""
+        if self.writer.snapshot is None:
+            self._chores.sync.add(self)
+        else:
+            self._owes_a_report = True
+            self.save()
 
     # For the link.
 
@@ -138,7 +151,7 @@ class Channel(Generic[Sent, Received]):
     def beat(self) -> None:
         latest = self.writer.checkpoints.latest
         if (latest.read_seq, latest.wrote_seq) != (self.inbox.read_seq, self.outbox.last_seq):
-            self._report()
+            self.report()
         self._chores.sync.add(self)
 
     def doubt(self) -> None:
@@ -181,13 +194,6 @@ class Channel(Generic[Sent, Received]):
         self._is_sealed = True
         for event in (self._readable, self._writable, self.ended):
             event.set()
-
-    def _report(self) -> None:
-        if self.writer.snapshot is None:
-            self._chores.sync.add(self)
-        else:
-            self._owes_a_report = True
-            self.save()
 
     async def _more_is_stored(self) -> None:
         self._writable.clear()

@@ -58,7 +58,7 @@ class Writer:
         self.is_due = False
         self._holds_from: int | None = None  # Until the next checkpoint is taken.
         self._saved_bytes = 0
-        self._peer_read_seq = 0
+        self.peer_read_seq = 0
         self._is_still = False
 
     @property
@@ -124,10 +124,10 @@ class Writer:
                 write.commit.puts.popleft()
         if write.commits:
             self.checkpoints.committed()
-        self.peer_read(self._peer_read_seq)
+        self.peer_read(self.peer_read_seq)
 
     def peer_read(self, seq: int) -> None:
-        self._peer_read_seq = seq = max(self._peer_read_seq, seq)
+        self.peer_read_seq = seq = max(self.peer_read_seq, seq)
         if self.is_checkpointed:  # The next holder needs all that follows it.
             seq = min(seq, self.checkpoints.stored.wrote_seq)
         if not self._is_still:

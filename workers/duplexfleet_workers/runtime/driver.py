@@ -73,13 +73,15 @@ class Driver:
                 on(channel.peer_missing, _NOT_RESUMED),
                 on(stop, _SHUTTING_DOWN),
             )
-        if not channel.is_ours:
-            channel.end(Ending.LEASE_LOST)
+        if not channel.is_ours or (error is _SHUTTING_DOWN and await self._moves.has_a_way_on()):
+            channel.end(Ending.LEASE_LOST)  # The session is left for another worker.
         # The gateway gives each response that is still open its terminal event.
         channel.post(Closed(error))
         channel.seal()
         if self._session is not None:
             await self._close(self._session)
+        # Until the gateway has read it all, ours is the copy that outlasts a loss of Redis.
+        await first_of(channel.delivered(), on(channel.peer_missing, None), on(stop, None))
         await first_of(channel.flush(), on(channel.ended, None))
 
     async def _close(self, session: Session) -> None:
@@ -94,6 +96,7 @@ class Driver:
     async def _serve(self) -> Error | None:
         try:
             if not self._channel.is_ours and await self._inherit():
+                self._channel.seal()
                 return None
             if self._session is None:
                 await self._open_afresh()
@@ -190,7 +193,10 @@ class Driver:
     def _overtake(self, event: Input) -> None:
         # The cancel keeps its place in the queue as well, to undo what the input before it starts.
         if isinstance(event, Cancel) and self._session:
-            self._cancels_answered += self._session.cancel_responses("client", event.index)
+            try:
+                self._cancels_answered += self._session.cancel_responses("client", event.index)
+            except Exception as error:  # This is the link's task, which serves every session.
+                self._session.fail(error, "cancelling failed")
 
     async def _run_adapter(self, session: Session, adapter: Adapter) -> Error | None:
         try:

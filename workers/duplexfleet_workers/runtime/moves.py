@@ -56,6 +56,10 @@ class Moves:
                 await asyncio.sleep(_POLL_S)
         log.warning("session %s: no other worker could take it over", session.id)
 
+    async def has_a_way_on(self) -> bool:
+        """Whether another worker is restoring the session, or could."""
+        return await self._name_heir(is_dry_run=True) in (Placing.PLACED, Placing.UNDER_WAY)
+
     async def stand_trial(
         self, session: Session, has_caught_up: Callable[[], bool], has_spoken: asyncio.Event
     ) -> None:

@@ -57,7 +57,7 @@ class OmniDialect(CallDialect):
     def __init__(self) -> None:
         opening = LockstepSetup(output_format=PCM_24K)
         self._state = _State(new_id("sess"), opening, Updates(opening))
-        self._token: str | None = None  # A secret, so no checkpoint holds it.
+        self._token: str | None = None  # A client that resumes brings it along.
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission | Resumption:
         query, state = connection.query, self._state

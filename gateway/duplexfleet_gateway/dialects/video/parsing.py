@@ -77,6 +77,9 @@ def _parts(event: Value) -> dict[str, bytes]:
     if negative := event["negative_prompt"]:
         message = "an interaction cannot change the negative prompt"
         raise FleetError(Code.INVALID_EVENT, message, negative.path)
+    for name, value in event.fields():
+        if value and name not in ("prompt", "multi_modal_data"):
+            raise invalid(value.path, "left out, or given in multi_modal_data")
     parts = {"prompt": msgspec.json.encode(_prompt(event["prompt"]))} if event["prompt"] else {}
     if others := event["multi_modal_data"]:
         if "prompt" in others:
@@ -127,6 +130,8 @@ def _picture(reference: Value) -> bytes | None:
     if not reference:
         return None
     url = reference if isinstance(reference.raw, str) else reference["image_url"]
+    if "url" in url:  # As in OpenAI's chat messages.
+        url = url["url"]
     if not isinstance(url.raw, str) or "://" in url.raw[:16]:
         raise invalid(url.path, "the picture itself, as a data: URL; the server fetches nothing")
     if not (file := from_base64(url.raw, url.path)):

@@ -10,6 +10,8 @@ if holds(session, 'heir', process, fence) and is_future(session.heir_until) then
 elseif not holds(session, side, process, fence) then
   return {}
 end
+local peer = PEER[side]
+local peer_read = session[peer .. '_until'] == LEFT_FOR_GOOD and side .. '_wrote' or peer .. '_read'
 return { number(side .. '_generation'), number(side .. '_cursor'), number(side .. '_saved'),
-  number(side .. '_wrote'), number(PEER[side] .. '_read'), number(PEER[side] .. '_wrote'),
+  number(side .. '_wrote'), number(peer_read), number(peer .. '_wrote'),
   redis.call('HKEYS', CHECKPOINT_KEY[side](id)) }

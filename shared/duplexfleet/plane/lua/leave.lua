@@ -7,7 +7,7 @@ local peer, key = PEER[side], session_key(id)
 local session = read_session(id)
 
 if not holds(session, side, process, fence) then
-  if holds(session, 'heir', process, fence) and is_future(session.heir_until) then
+  if holds(session, 'heir', process, fence) then
     redis.call('HSET', key, 'heir_until', now, 'tries', session.tries_before)
     if session.worker ~= process or not is_future(session.worker_until) then free_slot(process, id) end
   end
@@ -18,7 +18,10 @@ local is_own_heir = session.heir == process and is_future(session.heir_until)
 if side == 'worker' and not is_own_heir then free_slot(process, id) end
 if for_good == '0' then
   if is_future(session[side .. '_until']) then redis.call('HSET', key, side .. '_until', now) end
-  keep(id, KEEP_MS)
+  local is_over = session[peer .. '_until'] == LEFT_FOR_GOOD
+  keep(id, is_over and math.max(session.hold_ms or 0, retention_ms) or KEEP_MS)
+  notify(session[peer], CHANGED, id, 0)
+  publish()
   return
 end
 

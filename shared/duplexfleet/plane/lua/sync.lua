@@ -5,6 +5,8 @@
 
 local side, process, lease_until = ARGV[2], ARGV[3], now + ARGV[4]
 local peer = PEER[side]
+-- A place outlasts its lease. Else, after a stall, a newcomer could be first to ask for it.
+local place_until = lease_until + ARGV[4]
 
 local function trim(id, session, read)
   -- Whoever takes over from the peer needs what it wrote after its checkpoint.
@@ -28,9 +30,9 @@ local function sync(id, fence, read, wrote, generation, peer_fence)
   end
 
   if side == 'worker' then
-    enter(worker_leases_key(process), id, lease_until)
-    if is_future(redis.call('ZSCORE', leases_key(), id)) then enter(leases_key(), id, lease_until) end
-  elseif not is_closed and not take_place(leases_key(), id, lease_until, session.max_sessions) then
+    enter(worker_leases_key(process), id, place_until)
+    if is_future(redis.call('ZSCORE', leases_key(), id)) then enter(leases_key(), id, place_until) end
+  elseif not is_closed and not take_place(leases_key(), id, place_until, session.max_sessions) then
     return {}
   end
   redis.call('HSET', session_key(id), role .. '_until', lease_until)

@@ -70,9 +70,16 @@ class VideoAdapter(Adapter):
         self._session.announce(events.InteractionQueued(event.event_id, arrived_at_s, chunk))
 
     def checkpoint(self) -> Checkpoint:
-        counts, now_s = (self._frames_sent, self._chunks_sent), self._now_s()
-        times = now_s, self._dry_at_s, time() + self._dry_at_s - now_s
-        state = _State(CHECKPOINT_VERSION, *counts, *times, self._is_over)
+        now_s = self._now_s()
+        state = _State(
+            CHECKPOINT_VERSION,
+            self._frames_sent,
+            self._chunks_sent,
+            clock_s=now_s,
+            dry_at_s=self._dry_at_s,
+            dry_at_unix_s=time() + self._dry_at_s - now_s,
+            is_over=self._is_over,
+        )
         return self._coordinator.checkpoint() | {
             "state": msgspec.msgpack.encode(state),
             "setup": msgspec.msgpack.encode(self.setup),
@@ -122,8 +129,9 @@ class VideoAdapter(Adapter):
             now_s, pipeline.chunk_frames, pipeline.latent_frames, self._fps
         )
         self._session.checkpoint_first()  # The boundary decides which interactions shape the chunk.
-        # A newcomer has nothing to run out of, and must not make others stall.
-        due_s = self._dry_at_s if cue.index else now_s + pipeline.chunk_frames / self._fps
+        # Neither a newcomer nor a caller who asks for a high frame rate gets ahead of the others.
+        usual_chunk_s = pipeline.chunk_frames / (pipeline.defaults.fps or self._fps)
+        due_s = max(self._dry_at_s, now_s + usual_chunk_s)
         frames, clip_state = await self._turns.run(
             self._generate(cue), self._clock_began_at + due_s
         )
@@ -133,6 +141,7 @@ class VideoAdapter(Adapter):
             fragments.encode, frames, self._frames_sent, self._fps
         )
         ids = cue.started, cue.active, cue.completed
+        # After a move, the viewer may have this chunk already, and have begun to play it.
         is_repeat = response.repeats is not None and response.repeats.media > 0
         await response.send(
             events.VideoChunk(cue.index, data, len(frames), cue.boundary_at_s, *ids)

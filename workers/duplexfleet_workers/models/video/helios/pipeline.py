@@ -5,6 +5,7 @@ from collections.abc import Generator
 import numpy as np
 from PIL import Image
 
+from duplexfleet.conversation import Notice
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.video.helios.chunks import ChunkLoop
@@ -64,6 +65,12 @@ class HeliosVideoPipeline(VideoPipeline):
         """`steps` is per stage. A list of them takes its place, and the largest is reported."""
         stage_steps = self._options(setup).pyramid_num_inference_steps_list
         steps = max(stage_steps) if stage_steps else setup.steps
+        guidance = (
+            self.defaults.guidance_scale if setup.guidance_scale is None else setup.guidance_scale
+        )
+        if setup.negative_prompt and (guidance or 0) <= 1:
+            remark = "negative_prompt has no effect unless guidance_scale is above 1"
+            setup = setup.but(notices=(*setup.notices, Notice("negative_prompt", remark)))
         return setup.but(steps=steps or self.defaults.steps)
 
     def open(self, setup: VideoSetup, picture: Image.Image | None) -> Clip:

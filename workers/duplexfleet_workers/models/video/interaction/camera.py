@@ -21,11 +21,12 @@ MAX_TRANSLATION = 1e6  # So that no velocity, however long it is held, overflows
 Mode = Literal["target", "velocity"]
 
 
-class _Data(Pose, frozen=True):
+# A misspelt field would otherwise send the camera back to the origin.
+class _Data(Pose, frozen=True, forbid_unknown_fields=True):
     actions: Any = UNSET
 
 
-class _Payload(Struct):
+class _Payload(Struct, forbid_unknown_fields=True):
     data: _Data
     mode: Mode = "target"
 
