@@ -101,6 +101,7 @@ class Gateway:
                 await relay.resume(channel, await _inherit(handover), wish)
             recovery = recover(channel, handover, self.settings.recovery_timeout_s)
             work: list[Coroutine[Any, Any, Error | None]] = [relay.run(channel), recovery]
+            error: Error | None
             if relay.is_resumable:
                 error = await self._hold_unless_over(connection, relay, channel, work)
             else:
