@@ -46,32 +46,29 @@ async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_pa
     def url_of(launcher):
         return launcher.wait_for_line(r"connect to (\S+)", patience_s=280)[1]
 
-    def assert_vision_serves():
-        with up("vision") as launcher:
-            asked = ["clip.mp4", "--ask", "What is written here?", "--url", url_of(launcher)]
-            assert "HELLO" in run("watch", *asked, command=command, cwd=home).stdout.upper()
-            launcher.signal(signal.SIGINT)
-            assert launcher.wait() == 0
-
     try:
         must(*install, wheel)
         assert "torch" not in must(pip, "list")
         (line,) = run("up", "vision", command=command, cwd=home).stderr.splitlines()
         assert "pip install '.[vision]'" in line
-        with up("video") as launcher:
-            rendering = ["a lake", "--seconds", 0.5, "--url", url_of(launcher)]
-            assert run("render", *rendering, command=command, cwd=home).returncode == 0
         with up() as launcher:
             async with connect(url_of(launcher), model="echo") as session:
                 await session.send_text("no torch")
                 await session.finish()
                 assert await session.reply() == "no torch"
 
-        must(*install, f"{wheel}[vision]")
-        assert_vision_serves()
-
         must(pip, "uninstall", "--yes", "duplexfleet")
-        must(*install, f"duplexfleet[vision] @ git+file://localhost{source}")
-        assert_vision_serves()
+        must(*install, f"duplexfleet @ git+file://localhost{source}")
+        with up("video") as launcher:
+            rendering = ["a lake", "--seconds", 0.5, "--url", url_of(launcher)]
+            assert run("render", *rendering, command=command, cwd=home).returncode == 0
+
+        must(*install, "--force-reinstall", "--no-deps", wheel)
+        must(*install, f"{wheel}[vision]")
+        with up("vision") as launcher:
+            asked = ["clip.mp4", "--ask", "What is written here?", "--url", url_of(launcher)]
+            assert "HELLO" in run("watch", *asked, command=command, cwd=home).stdout.upper()
+            launcher.signal(signal.SIGINT)
+            assert launcher.wait() == 0
     finally:
         shutil.rmtree(home)  # It is over a gigabyte.

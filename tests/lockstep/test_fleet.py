@@ -47,7 +47,7 @@ async def test_slow_steps_bound_the_lag_report_the_drops_and_stop_admission(flee
 
     assert "Random weights" in gateway.models()["random-tiny"]["description"]
     async with plain_call(gateway, duplex=1, model="lockstep") as wire:
-        await speak(sent := 50)  # As far behind as twenty seconds of such steps would leave it.
+        await speak(sent := 55)  # As far behind as twenty-two seconds of such steps would leave it.
         while await asyncio.to_thread(slots) or sent < 80:
             await speak(1)
             sent += 1

@@ -23,6 +23,9 @@ DUPLEXFLEET = str(Path(sys.executable).with_name("duplexfleet"))
 PROBE = ("probe", "--adapter", "tests.support.probe:Probe")
 QUICK = ("--lease-ttl", 1.5)  # For a process that a test kills, so that it is missed sooner.
 
+# A test run in the background inherits an ignored SIGINT, and its children would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 _numbers = itertools.count()
 
 
@@ -57,8 +60,6 @@ class Process:
                 stderr=log,
                 cwd=cwd,
                 env=clean_environment(**environment),
-                # A test run in the background inherits an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.pid = self.popen.pid
 

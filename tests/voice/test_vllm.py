@@ -146,7 +146,7 @@ async def test_transcribe_streams_an_utterance_longer_than_whispers_window(scrip
 async def test_omni_serves_both_protocols_and_its_loss_closes_the_round(fleet, tmp_path):
     flags = "--asr-model", "openai/whisper-tiny", "--served-model-name", "omni", "--device", "cpu"
     worker = fleet.worker("voice", "--model", write_checkpoint(tmp_path), *flags)
-    gateway = fleet.gateway()
+    gateway = fleet.gateway("--recovery-timeout", 0)
     async with plain_call(gateway, model="omni") as wire:
         await wire.send("input_audio_buffer.append", audio=b64(utterance(QUESTION)))
         done = (await wire.until("response.done"))[-1]["response"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -38,6 +39,7 @@ class Child:
         return cls(label, command, {**inherited, **settings})
 
     def start(self) -> None:
+        gc.collect()  # A collection after the fork could wait for threads that the child lacks.
         self._process = subprocess.Popen(
             self._command,
             env=self._environment,
