@@ -136,5 +136,5 @@ async def test_redis_holds_no_more_for_a_long_call_than_for_a_short_one(fleet):
         for _ in range(600):
             await session.send_audio(bytes(4000))
             await anext(session)
-        await eventually(lambda: held() < 3 * 40)
+        await eventually(lambda: held() < 300)  # Of 1,800. Each trails its reader by up to 100.
     await eventually(lambda: not fleet.keys("session:*:gateway") + fleet.keys("session:*:worker"))

@@ -15,6 +15,7 @@ if not (is_ours or known_fence < tonumber(fence) or known_fence == tonumber(fenc
   return 'replaced'
 end
 if is_ours and session[side .. '_until'] == LEFT_FOR_GOOD then return 'lost' end
+if side == 'worker' and session.gateway_until == LEFT_FOR_GOOD then return 'lost' end
 
 local record = {}
 for i = 14, #ARGV, 2 do record[ARGV[i]] = ARGV[i + 1] end
