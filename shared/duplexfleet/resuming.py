@@ -68,7 +68,8 @@ class ResumingSocket:
     async def send(self, text: str) -> None:
         """Returns once the message is on a socket, so it waits while the session is resumed."""
         if self._received and self._offer is None:  # It will never be sent again.
-            return await self._socket.send(text)
+            await self._socket.send(text)
+            return
         self._unconfirmed.append(text)
         self._unconfirmed_bytes += len(text)
         number = self._confirmed + len(self._unconfirmed)
