@@ -78,3 +78,13 @@ class Connection:
             await self._socket.send(message)
         except (WebSocketDisconnect, RuntimeError) as error:  # The latter: closed by the server.
             raise ClientGoneError from error
+
+
+async def first_frame(connection: Connection, expected: str, timeout_s: float) -> Frame:
+    """For a protocol in which the client speaks first."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            return await connection.receive()
+    except TimeoutError:
+        complaint = f"no {expected} came within {timeout_s:g} s"
+        raise FleetError(Code.CONFIG_TIMEOUT, complaint) from None

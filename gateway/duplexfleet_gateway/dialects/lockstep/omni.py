@@ -3,7 +3,6 @@
 Any `error` ends that client's loop, so what is only worth knowing goes in other events.
 """
 
-import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -16,7 +15,7 @@ from duplexfleet.errors import SERVERS_FAULT, Code, FleetError, excerpt
 from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
-from duplexfleet_gateway.connection import Connection, Frame
+from duplexfleet_gateway.connection import Connection, Frame, first_frame
 from duplexfleet_gateway.dialects.base import NO, YES, Admission, Admit, Reply, Resumption
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
@@ -249,12 +248,7 @@ class OmniDialect(CallDialect):
 
 async def _first_request(connection: Connection) -> Value | None:
     """Any event but these two opens the call with defaults, and is left to be decoded."""
-    try:
-        async with asyncio.timeout(CONFIG_TIMEOUT_S):
-            frame = await connection.receive()
-    except TimeoutError:
-        complaint = f"no session.update came within {CONFIG_TIMEOUT_S:g} s"
-        raise FleetError(Code.CONFIG_TIMEOUT, complaint) from None
+    frame = await first_frame(connection, "session.update", CONFIG_TIMEOUT_S)
     message = message_in(frame)
     if message["type"].raw in ("session.update", "session.resume"):
         return message

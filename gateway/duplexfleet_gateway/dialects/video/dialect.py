@@ -1,6 +1,5 @@
 """vLLM-Omni's protocol for streamed video generation."""
 
-import asyncio
 from collections.abc import Iterator
 
 from msgspec import Struct, msgpack
@@ -10,7 +9,7 @@ from duplexfleet.conversation import new_id
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.limits import MIB
 from duplexfleet.video import VideoSetup
-from duplexfleet_gateway.connection import Connection, Frame, check_size
+from duplexfleet_gateway.connection import Connection, Frame, check_size, first_frame
 from duplexfleet_gateway.dialects.base import Admission, Admit, Dialect, Reply
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.values import message_in
@@ -40,12 +39,7 @@ class VideoDialect(Dialect):
         self._state = _State(new_id("video_stream"))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
-        try:
-            async with asyncio.timeout(START_TIMEOUT_S):
-                frame = await connection.receive()
-        except TimeoutError:
-            complaint = f"no session.start came within {START_TIMEOUT_S:g} s"
-            raise FleetError(Code.CONFIG_TIMEOUT, complaint) from None
+        frame = await first_frame(connection, "session.start", START_TIMEOUT_S)
         check_size(frame, self._max_start_bytes)
         message = message_in(frame)
         message["type"].one_of(["session.start"])
