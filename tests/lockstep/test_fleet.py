@@ -10,7 +10,7 @@ from duplexfleet.lockstep import FRAME_S, FRAME_SAMPLES
 from duplexfleet.media.audio_files import decode_file
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from tests.support.audio_files import encoded
-from tests.support.processes import run
+from tests.support.processes import TINY_LOCKSTEP, run
 from tests.support.realtime import plain_call
 from tests.support.waiting import eventually
 from tests.support.wire import b64, types
@@ -48,7 +48,7 @@ async def test_slow_steps_bound_the_lag_report_the_drops_and_stop_admission(flee
     assert "Random weights" in gateway.models()["random-tiny"]["description"]
     async with plain_call(gateway, duplex=1, model="lockstep") as wire:
         await speak(sent := 55)  # As far behind as twenty-two seconds of such steps would leave it.
-        while await asyncio.to_thread(slots) or sent < 80:
+        while await asyncio.to_thread(slots) > 1 or sent < 80:
             await speak(1)
             sent += 1
             await asyncio.sleep(FRAME_S / 2)
@@ -59,11 +59,13 @@ async def test_slow_steps_bound_the_lag_report_the_drops_and_stop_admission(flee
     answered = types(events).count("response.output_audio.delta")
     dropped = sum(e["frames"] for e in events if e["type"] == "input_audio_buffer.dropped")
     assert (dropped > 0, answered + dropped) == (True, sent)
+    async with plain_call(gateway, duplex=1, model="lockstep") as next_caller:
+        assert next_caller.greeting["type"] == "session.created"
     await eventually(lambda: slots() == 4)
 
 
 def test_talk_sends_a_file_faster_than_real_time(fleet, tmp_path):
-    fleet.worker("lockstep", *TINY)
+    fleet.worker(*TINY_LOCKSTEP)
     where = "question.mp3", "--url", fleet.gateway().url
     tone = np.sin(np.arange(96_000, dtype=np.float32) / 9) / 3
     (tmp_path / "question.mp3").write_bytes(encoded(tone, 24_000, "flac"))
@@ -76,7 +78,8 @@ def test_talk_sends_a_file_faster_than_real_time(fleet, tmp_path):
 
 
 def test_the_benchmarks_run_and_count():
-    report = json.loads(run("bench", "lockstep", "--callers", 2, "--seconds", 2, "--json").stdout)
+    small = "--callers", 2, "--seconds", 2, "--max-tick", 60
+    report = json.loads(run("bench", "lockstep", *small, "--json").stdout)
     assert report["frames"] == {"sent": 50, "dropped": 0}
     engine = "bench", "engine", "--rows", 2, "--ticks", 2, "--device", "cpu"
     assert json.loads(run(*engine, "--json").stdout)["model"] == "random-tiny"

@@ -10,14 +10,14 @@ import pytest
 from duplexfleet.lockstep import FRAME_SAMPLES
 from tests.support.duplex import MoshiClient, call, sweep
 from tests.support.duplex_oracle import duplex, personaplex_config
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT, TINY_LOCKSTEP, run
 from tests.support.waiting import PATIENCE_S
 from tests.support.wire import types
 
 
 @pytest.fixture(scope="module")
 def gateway(module_fleet):
-    worker = module_fleet.worker("lockstep", "--model", "random-tiny", wait=False)
+    worker = module_fleet.worker(*TINY_LOCKSTEP, wait=False)
     gateway = module_fleet.gateway()
     worker.wait_for_line("serving ")
     return gateway

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import llm_servers as llm
 from tests.support.duplex import call, sweep
-from tests.support.processes import QUICK
+from tests.support.processes import QUICK, TINY_LOCKSTEP
 from tests.support.realtime import of, said_in, sdk_call, utterance
 from tests.support.video import camera, decoded, undisturbed, viewing, yaw
 from tests.support.waiting import eventually
@@ -63,7 +63,7 @@ async def test_seeded_video_frames_equal_an_undisturbed_run(fleet):
 
 
 async def test_greedy_lockstep_tokens_equal_an_undisturbed_run(fleet):
-    workers = fleet.workers(3, "lockstep", "--model", "random-tiny", "--slots", 2, *QUICK)
+    workers = fleet.workers(3, *TINY_LOCKSTEP, "--slots", 2, *QUICK)
     gateway, frames = fleet.gateway(), np.split(sweep(40), 40)
 
     async def talk(fault=None):

@@ -21,6 +21,8 @@ from tests.support.waiting import PATIENCE_S, until
 ROOT = Path(__file__).parents[2]
 DUPLEXFLEET = str(Path(sys.executable).with_name("duplexfleet"))
 PROBE = ("probe", "--adapter", "tests.support.probe:Probe")
+# However busy the machine is, it refuses nobody for being late.
+TINY_LOCKSTEP = ("lockstep", "--model", "random-tiny", "--device", "cpu", "--max-tick", 60)
 QUICK = ("--lease-ttl", 1.5)  # For a process that a test kills, so that it is missed sooner.
 
 # A test run in the background inherits an ignored SIGINT, and its children would too.

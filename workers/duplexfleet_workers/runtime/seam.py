@@ -104,7 +104,7 @@ class Model(ABC):
         """Raise `SetupError` for whatever can be seen to be wrong without loading anything."""
 
     def is_overloaded(self) -> bool:
-        """While it is, the worker takes no more sessions."""
+        """While it is, the worker takes a session only if it has none."""
         return False
 
     async def run(self) -> None:

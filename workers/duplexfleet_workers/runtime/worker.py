@@ -104,7 +104,8 @@ class Worker:
     async def _claim(self, taken: list[Lease]) -> list[Lease]:
         # Redis takes a slot whose lease has lapsed for free, but it is not until its work stops.
         lingering = sum(channel.is_lost for channel in self._channels)
-        slots = 0 if self._model.is_overloaded() else max(self._slots - lingering, 0)
+        # With one slot, a worker that is overloaded is open again as soon as it is empty.
+        slots = max((1 if self._model.is_overloaded() else self._slots) - lingering, 0)
         accepting = not self._draining.is_set()
         spec = self._model.spec
         advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)

@@ -22,7 +22,7 @@ class LockstepModel(Model):
 
         self.bundle = bundle = load_bundle(settings)
         bundle.engine.warm_up()
-        self._ticker = Ticker(bundle.engine, thread)
+        self._ticker = Ticker(bundle.engine, thread, settings.max_tick_s)
         self.spec = ModelSpec(
             id=bundle.id,
             description=bundle.description,

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from duplexfleet.limits import MAX_PROMPT_BYTES
+from duplexfleet.lockstep import FRAME_S
 from duplexfleet_workers.runtime.settings import TorchSettings
 
 DEFAULT_MODEL = "nvidia/personaplex-7b-v1"
@@ -23,6 +24,9 @@ class LockstepSettings(TorchSettings):
     )
     keep_persona: bool = Field(
         default=False, description="keep voice and persona in context for the whole call"
+    )
+    max_tick_s: float = Field(
+        default=FRAME_S, gt=0, description="seconds per tick above which no further call is taken"
     )
     finish_timeout_s: float = Field(
         default=30.0, ge=0, description="seconds of silence fed so that a reply can finish"

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
-from duplexfleet.lockstep import FRAME_S
 from duplexfleet_workers.models.lockstep.engine.calls import Past, Priming, Sampling
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.line import Line
@@ -27,8 +26,9 @@ _LATE_FOR_S = 2.0
 class Ticker:
     """Joining and leaving take effect here at once, and reach the engine in order between steps."""
 
-    def __init__(self, engine: Engine, thread: ModelThread) -> None:
+    def __init__(self, engine: Engine, thread: ModelThread, max_tick_s: float) -> None:
         self._engine = engine
+        self._max_tick_s = max_tick_s
         self._steps: Batcher[Callable[[], Any], Any] = thread.mapper(_call_each, max_batch=1)
         self._lines: dict[int, Line] = {}
         self._changes: list[tuple[Line, Callable[[], None]]] = []
@@ -98,7 +98,7 @@ class Ticker:
         for line in lines:
             line.answer(answers[line.row])
         self._tick_s += _SMOOTHING * (monotonic() - self._ticked_at - self._tick_s)
-        if self._tick_s > FRAME_S:
+        if self._tick_s > self._max_tick_s:
             self._late_at = monotonic()
 
     async def _prefill(self) -> None:
