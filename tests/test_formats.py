@@ -13,7 +13,7 @@ from duplexfleet import events as e
 from duplexfleet.errors import FleetError
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.plane import registry
-from duplexfleet.plane.admission import admit
+from duplexfleet.plane.admission import Request, admit
 from duplexfleet.plane.leases import Lease
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.video.model import VideoModel
@@ -160,9 +160,9 @@ async def test_a_session_in_version_1_keys_goes_on(fleet):
         (worker,) = await registry.live_workers(links.gateway.control)
         assert (worker.advert.model, worker.advert.details.pid, worker.sessions) == ("echo", 42, 1)
         with pytest.raises(FleetError, match="already open"):
-            await admit(links.gateway, "cam-1", "echo", 0)
+            await admit(links.gateway, Request("cam-1", "echo"))
         with pytest.raises(FleetError, match="at capacity"):
-            await admit(links.gateway, "cam-2", "echo", 1)
+            await admit(links.gateway, Request("cam-2", "echo", max_sessions=1))
         lease = Lease(stored["session"], 1)
         holders = {side: link.process_id for side, link in vars(links).items()}
         client.hset(links.worker.keys("session", lease.session), mapping=holders)

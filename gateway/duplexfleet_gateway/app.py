@@ -3,10 +3,13 @@
 from collections import defaultdict
 
 from fastapi import FastAPI, Request, WebSocket
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 
+from duplexfleet.errors import FleetError
+from duplexfleet.monitor import CONTENT_TYPE
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.registry import LiveWorker, live_workers
+from duplexfleet_gateway import client_secrets
 from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
 from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect, asks_for_duplex
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
@@ -14,14 +17,16 @@ from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.video.dialect import VideoDialect
 from duplexfleet_gateway.gateway import Gateway
+from duplexfleet_gateway.http import error_response
 
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="duplexfleet", openapi_url=None)
+    app.include_router(client_secrets.routes(gateway))
 
-    @app.exception_handler(RedisUnavailableError)
-    async def without_redis(_: Request, error: RedisUnavailableError) -> JSONResponse:
-        return JSONResponse({"status": error.code, "message": error.message}, status_code=503)
+    @app.exception_handler(FleetError)
+    async def refused(_: Request, error: FleetError) -> JSONResponse:
+        return error_response(error)
 
     @app.get("/health")
     async def health() -> JSONResponse:
@@ -29,12 +34,20 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/ready")
     async def ready() -> JSONResponse:
-        workers = await live_workers(gateway.link.control)
+        try:
+            workers = await live_workers(gateway.link.control)
+        except RedisUnavailableError as error:
+            return JSONResponse({"status": error.code, "message": error.message}, status_code=503)
         body = {
             "status": "draining" if gateway.is_draining else "ready",
             "active_sessions": sum(worker.sessions for worker in workers),
         }
         return JSONResponse(body, status_code=503 if gateway.is_draining else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        exposition = await gateway.metrics.exposition(gateway.link.control)
+        return Response(exposition, media_type=CONTENT_TYPE)
 
     @app.get("/v1/models")
     async def models() -> JSONResponse:

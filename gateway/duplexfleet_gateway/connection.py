@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MIB
+from duplexfleet.plane.tenants import OPERATOR, Caller
 
 Frame = str | bytes
 
 PARTING = "duplexfleet.parting"  # An ASGI extension: the future code of the client's close frame.
 
 _PARTING_S = 2.0
+_READ_AHEAD_BYTES, _READ_AHEAD_FRAMES = MIB, 4096
 _FAULTS = range(1011, 1016)  # Such as a client library's own time-out.
 
 
@@ -29,36 +34,40 @@ class ClientGoneError(Exception):
 
 class Connection:
     def __init__(self, socket: WebSocket) -> None:
+        self.caller: Caller = OPERATOR
+        self.route: str = socket.scope["path"]
         self.query: Mapping[str, str] = socket.query_params
         self.headers: Mapping[str, str] = socket.headers
         self.subprotocols: Sequence[str] = socket.scope.get("subprotocols", ())
         self._socket = socket
         self.frames_received = 0
-        self._unread: Frame | None = None
+        self._unread: deque[Frame] = deque()
         self._our_code: int | None = None
 
     def unread(self, frame: Frame) -> None:
         """The next `receive` returns it again."""
-        self._unread = frame
+        self._unread.appendleft(frame)
         self.frames_received -= 1
 
     async def receive(self) -> Frame:
-        if self._unread is not None:
-            unread, self._unread = self._unread, None
-            self.frames_received += 1
-            return unread
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            raise ClientGoneError
+        frame = self._unread.popleft() if self._unread else await self._read()
         self.frames_received += 1
-        text = message.get("text")
-        frame: Frame = message["bytes"] if text is None else text
         return frame
+
+    async def read_ahead(self) -> NoReturn:
+        """Raise when the client leaves. What it sends meanwhile is kept for `receive`, up to a
+        bound; behind more than that, its leaving shows only when a ping fails."""
+        size_bytes = 0
+        while size_bytes < _READ_AHEAD_BYTES and len(self._unread) < _READ_AHEAD_FRAMES:
+            self._unread.append(await self._read())
+            size_bytes += len(self._unread[-1])
+        await asyncio.wait([self._parting])
+        raise ClientGoneError
 
     async def has_parted(self) -> bool:
         """Once the socket is closing: whether the client has said goodbye, or answered ours.
         If so it has had all that was sent. If not, it may want to come back."""
-        parting = self._socket.scope["extensions"][PARTING]["code"]
+        parting = self._parting
         await asyncio.wait([parting], timeout=_PARTING_S)
         code = parting.result() if parting.done() else None
         return code is not None and (code not in _FAULTS or code == self._our_code)
@@ -72,6 +81,19 @@ class Connection:
         self._our_code = code
         with contextlib.suppress(ClientGoneError):
             await self._send({"type": "websocket.close", "code": code, "reason": reason})
+
+    @property
+    def _parting(self) -> asyncio.Future[int | None]:
+        parting: asyncio.Future[int | None] = self._socket.scope["extensions"][PARTING]["code"]
+        return parting
+
+    async def _read(self) -> Frame:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise ClientGoneError
+        text = message.get("text")
+        frame: Frame = message["bytes"] if text is None else text
+        return frame
 
     async def _send(self, message: dict[str, object]) -> None:
         try:

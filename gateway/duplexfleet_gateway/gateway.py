@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import re
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
@@ -11,27 +10,26 @@ from typing import Any, NoReturn
 
 from starlette.websockets import WebSocket
 
+from duplexfleet import logs
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.events import Error, Input, Open, Output
-from duplexfleet.limits import MIB
-from duplexfleet.plane.admission import ResumeToken, admit, readmit
+from duplexfleet.events import Error, Input, Output
+from duplexfleet.plane.admission import ResumeToken, readmit
 from duplexfleet.plane.handover import Handover
-from duplexfleet.plane.leases import ChannelEndedError, Side
+from duplexfleet.plane.leases import GATEWAY_SIDE, ChannelEndedError
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
+from duplexfleet.plane.recovery import recover
 from duplexfleet.tasks import first_of, wait_up_to
-from duplexfleet_gateway.auth import is_authorized
+from duplexfleet_gateway.auth import Gate
 from duplexfleet_gateway.connection import ClientGoneError, Connection
 from duplexfleet_gateway.dialects.base import Admission, Dialect, Resumption
 from duplexfleet_gateway.dialects.fields import as_json
-from duplexfleet_gateway.recovery import recover
-from duplexfleet_gateway.relay import LAST_WORDS_S, REPLACED, SHUTTING_DOWN, GatewayChannel, Relay
+from duplexfleet_gateway.metrics import GatewayMetrics
+from duplexfleet_gateway.reception import Reception
+from duplexfleet_gateway.relay import LAST_WORDS_S, SHUTTING_DOWN, GatewayChannel, Relay
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
-
-# Output that a client is slow to read waits in Redis, so the buffer here can be small.
-GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
 
 _MOVE_CLOSE = 1012, "resume"
 _REPLACED_CLOSE = 4409, Code.SESSION_REPLACED
@@ -44,6 +42,8 @@ class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self.link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
+        self.gate = Gate(settings, self.link.control)
+        self.metrics = GatewayMetrics()
         self.connections = 0
         self._no_connections = asyncio.Event()
         self._no_connections.set()
@@ -55,19 +55,28 @@ class Gateway:
         return self._draining.is_set()
 
     async def serve(self, socket: WebSocket, dialect: Dialect) -> None:
-        connection = Connection(socket)
-        if not is_authorized(connection, self.settings):
-            await socket.close(4401, "unauthorized")  # Before accepting, this is an HTTP 403.
-            return
+        connection, refusal = Connection(socket), None
+        try:
+            if (caller := await self.gate.caller_of(socket)) is None:
+                self.metrics.refused(Code.UNAUTHORIZED)
+                await socket.close(4401, "unauthorized")  # Before accepting, this is an HTTP 403.
+                return
+            connection.caller = caller
+        except RedisUnavailableError as error:  # Unlike a 403, this tells it to try again.
+            refusal = error
         await socket.accept(
             dialect.subprotocol if dialect.subprotocol in connection.subprotocols else None
         )
         relay = Relay(connection, dialect, self.settings, self._stop)
         with self._counted(), contextlib.suppress(ClientGoneError):
             try:
+                if refusal is not None:
+                    raise refusal
                 await self._serve(connection, dialect, relay)
-            except FleetError as refusal:
-                await relay.close(Error.of(refusal), admitted=False)
+            except FleetError as error:
+                log.info("refused a caller on %s: %s", connection.route, error.code)
+                self.metrics.refused(error.code)
+                await relay.close(Error.of(error), admitted=False)
 
     async def drain(self) -> None:
         """Refuse new sessions, and tell those that can resume to do so elsewhere. Serve the rest
@@ -81,34 +90,67 @@ class Gateway:
         await wait_up_to(self._no_connections, LAST_WORDS_S)
 
     async def _serve(self, connection: Connection, dialect: Dialect, relay: Relay) -> None:
-        route = type(dialect).__name__  # So it is part of the stored format.
-        token = ResumeToken(route) if dialect.is_resumable(connection.query) else None
-        wish: Admission | Resumption | None = _resumption_in(connection.query)
-        if wish is None:
-            negotiation = dialect.negotiate(connection, functools.partial(self._admit, token))
-            wish = await first_of(negotiation, self._give_up())
-            assert wish is not None
+        scope = type(dialect).__name__, connection.caller.tenant  # Part of the stored format.
+        token = ResumeToken(*scope) if dialect.is_resumable(connection.query) else None
+        wish = _resumption_in(connection.query) or await self._negotiate(connection, dialect, token)
         if isinstance(wish, Admission):
             lease = wish.lease
         else:
-            lease = await readmit(self.link, ResumeToken(route, wish.token), wish.attempt)
-        async with self.link.attach(lease) as channel:
-            handover = Handover(self.link, channel)
-            if isinstance(wish, Admission):
-                relay.open(channel, wish.opening, token.text if token else None)
-            else:
-                channel.leaves_for_good = False  # A resume that fails leaves the session held.
-                await relay.resume(channel, await _inherit(handover), wish)
-            recovery = recover(channel, handover, self.settings.recovery_timeout_s)
-            work: list[Coroutine[Any, Any, Error | None]] = [relay.run(channel), recovery]
-            error: Error | None
+            lease = await readmit(self.link, ResumeToken(*scope, wish.token), wish.attempt)
+        assert lease.record is not None
+        metrics, kind = self.metrics, lease.record.kind
+        relay.on_first_output = metrics.first_output_s.labels(kind).observe
+        with (
+            logs.about(lease.session, lease.record.tenant),
+            metrics.sessions.labels(connection.route).track_inprogress(),
+        ):
+            async with self.link.attach(lease) as channel:
+                if isinstance(wish, Admission):
+                    log.info("session %s opened on %s", lease.session, lease.record.model)
+                    metrics.opened.labels(kind).inc()
+                    relay.open(channel, wish.opening, token.text if token else None)
+                else:
+                    channel.leaves_for_good = False  # A resume that fails leaves the session held.
+                    await relay.resume(channel, await _inherit(Handover(self.link, channel)), wish)
+                    log.info("session %s resumed", lease.session)
+                    metrics.resumes.inc()
+                error = await self._run(connection, relay, channel, kind)
+        await relay.close(error, admitted=True)
+
+    async def _negotiate(
+        self, connection: Connection, dialect: Dialect, token: ResumeToken | None
+    ) -> Admission | Resumption:
+        reception = Reception(self.link, self.settings, self._draining, connection, dialect, token)
+        wish: Admission | Resumption = await first_of(
+            dialect.negotiate(connection, reception.admit), self._give_up(reception)
+        )
+        if reception.waiting_since is not None:
+            self.metrics.wait_s.observe(monotonic() - reception.waiting_since)
+        return wish
+
+    async def _run(
+        self, connection: Connection, relay: Relay, channel: GatewayChannel, kind: str
+    ) -> Error | None:
+        handover, timeout_s = Handover(self.link, channel), self.settings.recovery_timeout_s
+        work: list[Coroutine[Any, Any, Error | None]] = [
+            relay.run(channel),
+            recover(channel, handover, timeout_s, self.metrics.failovers.labels(kind).inc),
+            channel.dismissal(),
+        ]
+        error: Error | None = None
+        try:
             if relay.is_resumable:
                 error = await self._hold_unless_over(connection, relay, channel, work)
             else:
                 error = await first_of(*work)
-        if error is not None:
-            log.info("session %s ended: %s", lease.session, error.code)
-        await relay.close(error, admitted=True)
+        finally:
+            if relay.exchange.outcome is not None:
+                error = relay.exchange.outcome.error
+            if error is not None:
+                channel.outcome = error
+                log.info("session %s ended: %s", channel.lease.session, error.code)
+                self.metrics.ended_with(error.code)
+        return error
 
     async def _hold_unless_over(
         self,
@@ -130,7 +172,7 @@ class Gateway:
             await self._store(channel)  # The worker has ended it, but the end may not arrive.
             await relay.close(error, admitted=True)
             channel.leaves_for_good = await connection.has_parted()
-        elif error is REPLACED:
+        elif error.code == Code.SESSION_REPLACED:
             await _briefly(connection.send(as_json({"type": "session.replaced"})))
             await _briefly(connection.close(*_REPLACED_CLOSE))
         elif error.code in (Code.SHUTTING_DOWN, Code.SLOW_CLIENT):
@@ -159,18 +201,12 @@ class Gateway:
         await asyncio.sleep(stays_until - monotonic())
         return SHUTTING_DOWN
 
-    async def _admit(self, token: ResumeToken | None, model: str, opening: Open) -> Admission:
-        if self.is_draining:
-            raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
-        limit, hold_s = self.settings.max_sessions or 0, self.settings.resume_hold_s
-        lease = await admit(self.link, opening.session_id, model, limit, token, hold_s)
-        return Admission(lease, opening)
-
-    async def _give_up(self) -> NoReturn:
+    async def _give_up(self, reception: Reception) -> NoReturn:
         """On a client that takes too long to say what it wants."""
-        if await wait_up_to(self._stop, self.settings.idle_timeout_s):
-            raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
-        raise FleetError(Code.IDLE_TIMEOUT, "idle timeout")
+        while not await wait_up_to(self._stop, self.settings.idle_timeout_s):
+            if reception.waiting_since is None:
+                raise FleetError(Code.IDLE_TIMEOUT, "idle timeout")
+        raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:

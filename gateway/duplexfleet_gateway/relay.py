@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 from duplexfleet.envelope import EnvelopeError
@@ -11,23 +11,18 @@ from duplexfleet.events import Closed, Error, Input, Open, Output
 from duplexfleet.plane.channel import Channel
 from duplexfleet.plane.checkpoints import Changes
 from duplexfleet.plane.leases import ChannelEndedError, Ending
+from duplexfleet.plane.recovery import ENDINGS
 from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
 from duplexfleet_gateway.dialects.base import Dialect, Resumption
 from duplexfleet_gateway.exchange import Exchange
 from duplexfleet_gateway.journal import Journal, ack_in
-from duplexfleet_gateway.rules import Activity, MessageRate
+from duplexfleet_gateway.rules import Activity, FirstOutput, MessageRate
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
 SHUTTING_DOWN = Error(Code.SHUTTING_DOWN, "the gateway is shutting down; connect again")
-REPLACED = Error(Code.SESSION_REPLACED, "the session has been resumed on another connection")
-_ENDINGS = {
-    Ending.PEER_LEFT: Error(Code.WORKER_LOST, "the worker that served this session was lost"),
-    Ending.LEASE_LOST: Error(Code.REDIS_UNAVAILABLE, "the session's lease could not be renewed"),
-    Ending.REPLACED: REPLACED,
-}
 # Long enough for a client that had stopped reading to come back and learn why it was closed.
 _FAREWELL_S = 60.0
 LAST_WORDS_S = 1.0  # The same, when the gateway is stopping.
@@ -54,6 +49,8 @@ class Relay:
         )
         max_bytes = settings.max_message_bytes or dialect.max_message_bytes
         self.exchange = Exchange(dialect, self._activity, max_bytes)
+        self.on_first_output: Callable[[float], None] = lambda wait_s: None
+        self._first_output = FirstOutput()
         self._connection = connection
         self._dialect = dialect
         self._settings = settings
@@ -96,7 +93,7 @@ class Relay:
                 self._watch(),
             )
         except ChannelEndedError as ended:
-            return _ENDINGS[ended.ending]
+            return ENDINGS[ended.ending]
         except ClientGoneError:
             raise
         except Exception:
@@ -122,7 +119,8 @@ class Relay:
             try:
                 return self.exchange.checkpoint_changes(), channel.inbox.read_seq
             except Exception:  # This is the link's task, which serves every session.
-                log.exception("session %s: the checkpoint failed", channel.lease.session)
+                session = channel.lease.session
+                log.exception("session %s: checkpoint failed", session, extra={"session": session})
                 channel.seal()
                 channel.end(Ending.LEASE_LOST)
                 return {}, 0
@@ -162,6 +160,7 @@ class Relay:
                 exchange.reply(warning)
         had_finished = exchange.has_finished
         for event in exchange.from_client(frame):
+            self._first_output.note(event, now)
             channel.post(event, is_held=self.is_resumable)
         if exchange.has_finished and not had_finished:
             self._activity.waiting_for_model(True, now)
@@ -185,6 +184,8 @@ class Relay:
                 # has seen its socket close count on being admitted again.
                 await wait_up_to(channel.ended, _SLOT_RELEASE_S)
                 return event.error
+            if (wait_s := self._first_output.note(event, monotonic())) is not None:
+                self.on_first_output(wait_s)
             self.exchange.from_worker(event)
             self._stepped(channel)
 

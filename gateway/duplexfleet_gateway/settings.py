@@ -24,7 +24,8 @@ class GatewaySettings(PlaneSettings):
         default=8090, ge=0, le=65535, description="port to listen on; 0 picks a free one"
     )
     auth_token: Token | None = Field(
-        default=None, description="bearer token that clients must send"
+        default=None,
+        description="bearer token of the operator; with one, every client needs it or an API key",
     )
     allow_origin: Annotated[str, AfterValidator(_check_origins)] = Field(
         default="",
@@ -33,6 +34,10 @@ class GatewaySettings(PlaneSettings):
     max_sessions: int | None = Field(
         default=None, ge=1, description="limit for the whole fleet, on top of the workers' slots"
     )
+    max_waiting: int = Field(
+        default=0, ge=0, le=100_000, description="callers who may wait in line for a full fleet"
+    )
+    max_wait_s: float = Field(default=120.0, gt=0, description="seconds that one may wait in line")
     idle_timeout_s: float = Field(
         default=300.0,
         gt=0,
@@ -62,6 +67,16 @@ class GatewaySettings(PlaneSettings):
     audio_event_names: Literal["audio", "output_audio", "both"] = Field(
         default="audio",
         description="what vLLM-Omni clients expect: response.audio.* or response.output_audio.*",
+    )
+    record: bool = Field(default=False, description="record every session, for `export`")
+    recording_retention_s: float = Field(
+        default=3600.0, ge=1, le=604_800, description="seconds for which a recording is kept"
+    )
+    max_recording_bytes: int = Field(
+        default=64 * MIB, ge=KIB, description="size at which a recording stops"
+    )
+    max_recordings: int = Field(
+        default=32, ge=1, le=10_000, description="recordings in the fleet; the oldest makes room"
     )
 
     @property

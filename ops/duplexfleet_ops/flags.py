@@ -1,12 +1,20 @@
 """Command-line flags, made from settings classes so that each is declared once."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from duplexfleet.settings import Settings, flag_name
 
 Flags = dict[str, object]
+
+
+def count(typed: str, at_least: int = 1) -> int:
+    """The type of a flag that has no settings class."""
+    if not re.fullmatch(r"[0-9]{1,9}", typed.strip()) or int(typed) < at_least:
+        raise argparse.ArgumentTypeError(f"give a whole number, {at_least} or more")
+    return int(typed)
 
 
 def parse(

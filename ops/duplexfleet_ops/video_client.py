@@ -10,6 +10,7 @@ import websockets
 
 from duplexfleet.errors import FleetError
 from duplexfleet.resuming import ResumingSocket, resuming_socket
+from duplexfleet.sockets import WAITING
 from duplexfleet.tasks import running, wait_up_to
 from duplexfleet_ops.file_client import next_frame
 
@@ -104,7 +105,8 @@ async def video_call(url: str, token: str | None, **start: object) -> AsyncItera
     async with resuming_socket(url, "/v1/realtime/video", token, resume=True) as socket:
         call = VideoCall(socket)
         await call.send("session.start", **start)
-        greeting = await call.receive()
+        while (greeting := await call.receive()).type == WAITING:
+            pass
         assert greeting.config is not None
         call.config = greeting.config
         call.warnings = [warning["message"] for warning in greeting.warnings]

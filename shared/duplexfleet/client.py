@@ -30,7 +30,7 @@ from duplexfleet.events import (
 )
 from duplexfleet.limits import MAX_OPEN_S
 from duplexfleet.resuming import ResumingSocket, resuming_socket
-from duplexfleet.sockets import DEFAULT_URL, why_closed
+from duplexfleet.sockets import DEFAULT_URL, WAITING, why_closed
 
 __all__ = ["ClientSession", "ServerEvent", "connect"]
 
@@ -145,9 +145,11 @@ async def connect(
 
 
 async def _greeting(socket: ResumingSocket) -> Opened:
+    message: dict[str, Any] = {"type": WAITING}
     try:
-        async with asyncio.timeout(2 * MAX_OPEN_S):
-            message = msgspec.json.decode(await socket.recv())
+        while message["type"] == WAITING:
+            async with asyncio.timeout(2 * MAX_OPEN_S):
+                message = msgspec.json.decode(await socket.recv())
     except (websockets.ConnectionClosed, TimeoutError):
         raise FleetError(Code.CONNECTION_LOST, "the gateway did not open the session") from None
     if isinstance(refusal := _parse(message), Error):

@@ -13,9 +13,11 @@ class Code(StrEnum):
     INVALID_RESUME_TOKEN = "invalid_resume_token"
     INVALID_SESSION_ID = "invalid_session_id"
     INVALID_SESSION_RESUME = "invalid_session_resume"
+    MODEL_NOT_ALLOWED = "model_not_allowed"
     MODEL_NOT_FOUND = "model_not_found"
     NO_WORKER = "no_worker"
     SESSION_RESUME_EXPIRED = "session_resume_expired"
+    TOO_MANY_SESSIONS = "too_many_sessions"
     UNAUTHORIZED = "unauthorized"
 
     # One event or response failed, and the session goes on.
@@ -47,7 +49,9 @@ class Code(StrEnum):
     CONNECTION_LOST = "connection_lost"
     IDLE_TIMEOUT = "idle_timeout"
     INTERNAL_ERROR = "internal_error"
+    KICKED = "kicked"
     MODEL_ERROR = "model_error"
+    PREEMPTED = "preempted"
     REDIS_UNAVAILABLE = "redis_unavailable"
     SESSION_CRASHED = "session_crashed"
     SESSION_REPLACED = "session_replaced"

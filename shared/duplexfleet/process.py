@@ -1,17 +1,9 @@
-"""What every long-running process shares: its log, its id, and how it is told to stop."""
+"""What every long-running process shares: its id, and how it is told to stop."""
 
 import asyncio
 import gc
-import logging
 import secrets
 import signal
-
-
-def configure_logging(label: str) -> None:
-    line = f"%(asctime)s {label.replace('%', '%%'):<8} %(levelname)-7s %(message)s"
-    logging.basicConfig(format=line, datefmt="%H:%M:%S", level=logging.WARNING)
-    for package in ("duplexfleet", "duplexfleet_gateway", "duplexfleet_workers", "duplexfleet_ops"):
-        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def settle_heap() -> None:

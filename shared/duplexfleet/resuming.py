@@ -12,7 +12,7 @@ import websockets
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB, MIB, PING_S
-from duplexfleet.sockets import Socket, open_socket
+from duplexfleet.sockets import WAITING, Socket, open_socket
 from duplexfleet.tasks import first_of, running
 
 Frame = str | bytes
@@ -110,9 +110,10 @@ class ResumingSocket:
                 has_room = self._until(lambda: len(self._unread) < _MAX_UNREAD_FRAMES)
                 await first_of(has_room, self._socket.wait_closed())
             frame = await self._socket.recv()
-            self._received += 1
+            notice = None if self._received else _notice_in(frame)
+            self._received += notice is None or notice.type != WAITING  # That is no session's yet.
             self._changed.set()
-            if self._received == 1 and (notice := _notice_in(frame)).type == "session.resumable":
+            if notice and notice.type == "session.resumable":
                 self._offer = notice
                 continue
             self._unread.append(frame)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
+from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, ValidationError
 from pydantic.functional_validators import BeforeValidator
@@ -70,6 +71,20 @@ class RedisSettings(Settings):
     redis_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = Field(
         default="duplexfleet", description="prefix of every key, so that fleets can share one Redis"
     )
+    redis_password: Token | None = Field(
+        default=None, description="Redis's password, in place of one in --redis-url"
+    )
+
+    @property
+    def redis_address(self) -> str:
+        """The URL with its password in it. It is a secret."""
+        if self.redis_password is None:
+            return self.redis_url
+        scheme, _, rest = self.redis_url.partition("://")
+        authority, slash, path = rest.partition("/")
+        credentials, _, hosts = authority.rpartition("@")
+        password = quote(self.redis_password.get_secret_value(), safe="")
+        return f"{scheme}://{credentials.partition(':')[0]}:{password}@{hosts}{slash}{path}"
 
 
 class PlaneSettings(RedisSettings):
@@ -90,3 +105,18 @@ class PlaneSettings(RedisSettings):
     drain_timeout_s: float = Field(
         default=30.0, ge=0, description="seconds for which open sessions are served after SIGTERM"
     )
+    log_format: Literal["text", "json"] = Field(
+        default="text", description="json is one object a line, with no caller's content"
+    )
+
+
+class MonitorSettings(Settings):
+    """For a process that has no port of its own."""
+
+    metrics_port: int | None = Field(
+        default=None,
+        ge=0,
+        le=65535,
+        description="port for /metrics, /health and /ready; 0 picks a free one",
+    )
+    metrics_host: str = Field(default="127.0.0.1", min_length=1, description="address for those")

@@ -9,6 +9,7 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MIB
 
 DEFAULT_URL = "ws://127.0.0.1:8090"
+WAITING = "session.waiting"  # It comes every few seconds while a caller is in line.
 
 
 class Socket(ClientConnection):

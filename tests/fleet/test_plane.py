@@ -8,11 +8,11 @@ import types
 from duplexfleet import envelope
 from duplexfleet.events import Audio, Delta, Text
 from duplexfleet.plane import registry, scripts
-from duplexfleet.plane.admission import admit
+from duplexfleet.plane.admission import Request, admit
+from duplexfleet.plane.leases import GATEWAY_SIDE
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.writer import Write
-from duplexfleet_gateway.gateway import GATEWAY_SIDE
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from duplexfleet_workers.runtime.worker import worker_side
 from tests.support.waiting import eventually
@@ -33,7 +33,7 @@ async def linked(fleet):
 
 async def place(links, name="name"):
     await registry.advertise(links.worker, ADVERT, [])
-    return await admit(links.gateway, name, "model", 0)
+    return await admit(links.gateway, Request(name, "model"))
 
 
 @contextlib.asynccontextmanager
@@ -83,7 +83,7 @@ async def test_late_input_creates_no_state_and_every_key_expires(fleet):
         assert not await append(links.gateway, "gateway", front.lease, 1)
         assert fleet.keys("session:*:in") == []
         for key in fleet.keys("*"):
-            limit_ms = 3_600_000 if key.endswith(":models") else 60_000
+            limit_ms = 7 * 86_400_000 if key.endswith((":models", ":kinds")) else 60_000
             assert 0 < fleet.redis.client.pttl(key) <= limit_ms, key
         fleet.redis.client.delete(*fleet.keys())  # As when they have expired.
         for side, link in vars(links).items():
@@ -156,7 +156,7 @@ async def test_a_thousand_reads_cancelled_at_random_never_get_anothers_data(flee
                 None if read.cancelled() else read.result() == str(number).encode() * 5000
             )
 
-    async with open_pipe(fleet.redis_url, fleet.prefix) as pipe:
+    async with open_pipe(fleet.settings) as pipe:
         await asyncio.gather(*(reader(pipe, number) for number in range(50)))
     assert outcomes.count(None) >= 1000
     assert set(outcomes) == {None, True}

@@ -24,6 +24,7 @@ from duplexfleet.plane.writer import Write
 SLOTS = {"w1": 1, "w2": 2, "w3": 2}
 LIMIT = 3
 LEASE_MS = 50_000
+TERMS = '{"arrival_us": "", "max_waiting": 0}'
 PICK = st.integers(0, 99)
 
 
@@ -76,18 +77,18 @@ class Fleet(RuleBasedStateMachine):
             held = sum(c.process == worker and not c.is_heir for c in self.claims)
             advert = worker, LEASE_MS, "kind", "model", slots, 1, "{}", "", held
             offers = self.run(scripts.ADVERTISE, *advert)
-            for session, fence, is_heir in offers:
+            for session, fence, is_heir, _ in offers:
                 self.claims = [
                     c for c in self.claims if c.holder[1:3] != (worker, session.decode())
                 ]
                 self.claims.append(Claim("worker", worker, session.decode(), fence, bool(is_heir)))
-            self.run(scripts.ADVERTISE, *advert, *(session for session, _, _ in offers))
+            self.run(scripts.ADVERTISE, *advert, *(session for session, *_ in offers))
 
     @rule(gateway=st.sampled_from(["g1", "g2"]))
     def admit(self, gateway):
         self.advertise()
         session = f"{len(self.sessions):032}"
-        args = session, "model", gateway, LEASE_MS, *self.record(session).fields()
+        args = session, "model", gateway, LEASE_MS, TERMS, *self.record(session).fields()
         verdict, *_ = self.run(scripts.ADMIT, *args)
         self.seen[verdict] += 1
         if verdict == b"admitted":

@@ -17,6 +17,7 @@ from duplexfleet import events as e
 from duplexfleet.errors import FleetError
 from duplexfleet.lockstep import FRAME_SAMPLES, RATE_HZ, LockstepSetup
 from duplexfleet.media import ogg
+from duplexfleet.plane.tenants import OPERATOR
 from duplexfleet.video import VideoSetup
 from duplexfleet_gateway.dialects.base import Admission, Resumption
 from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
@@ -63,6 +64,7 @@ async def negotiate(dialect, *messages, **query):
         pass
 
     client = Client(*messages, **query)
+    client.caller = OPERATOR
     client.headers, client.subprotocols, client.send = {}, (), send
     return await dialect.negotiate(client, admit)
 

@@ -15,6 +15,7 @@ import httpx
 import psutil
 import redis
 
+from duplexfleet.settings import RedisSettings
 from duplexfleet_ops.launch.private_redis import find_redis_server
 from tests.support.waiting import PATIENCE_S, until
 
@@ -140,6 +141,14 @@ class Fleet(contextlib.ExitStack):
         self.expects_tracebacks = False
         self._processes = []
         self.callback(self._check_logs)
+
+    @property
+    def settings(self):
+        return RedisSettings(redis_url=self.redis_url, redis_prefix=self.prefix)
+
+    def command(self, *args, **options):
+        """Run one of the operator's commands against this fleet."""
+        return run(*args, "--redis-url", self.redis_url, "--redis-prefix", self.prefix, **options)
 
     def gateway(self, *flags):
         return self._start(Gateway, "gateway", "--port", 0, *flags).wait_until_listening()

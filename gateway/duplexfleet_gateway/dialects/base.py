@@ -9,6 +9,7 @@ from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
 from duplexfleet.plane.leases import Lease
+from duplexfleet.sockets import WAITING
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.fields import as_json
 
@@ -69,6 +70,10 @@ class Dialect(ABC):
     @abstractmethod
     def encode(self, event: Output) -> Iterable[Frame]:
         """Yields nothing for an event that the protocol has no word for."""
+
+    def waiting(self, position: int) -> Iterable[Frame]:
+        """For a caller in line, during `negotiate`. The first in line has position 1."""
+        yield as_json({"type": WAITING, "position": position})
 
     # For a client that can resume on another gateway. Every text frame must be a JSON object.
 

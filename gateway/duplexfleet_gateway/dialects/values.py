@@ -1,5 +1,6 @@
 """A value in a client's message. It knows its own path, so every error names the field."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -22,17 +23,31 @@ _MAX_DEPTH = 32
 
 
 def message_in(frame: Frame) -> "Value":
-    text = text_of(frame)
+    decoded = _decode(text_of(frame))
+    if not isinstance(decoded, dict) or not isinstance(decoded.get("type"), str):
+        raise invalid("type", "a string, in a JSON object")
+    return Value(decoded, "")
+
+
+def object_in(body: bytes) -> "Value":
+    """An HTTP body. One that was saved to a file first may have a byte order mark."""
+    try:
+        decoded = _decode(body.decode(json.detect_encoding(body)))
+    except UnicodeError:
+        raise FleetError(Code.INVALID_JSON, "the body is not valid UTF-8") from None
+    if not isinstance(decoded, dict):
+        raise FleetError(Code.INVALID_JSON, "the body must be a JSON object")
+    return Value(decoded, "")
+
+
+def _decode(text: str) -> object:
     if text.count(",") > _MAX_COMMAS:
         message = f"the message is over the limit of {_MAX_COMMAS} values and commas"
         raise FleetError(Code.LIMIT_EXCEEDED, message)
     try:
-        decoded = msgspec.json.decode(text)
+        return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
-    if not isinstance(decoded, dict) or not isinstance(decoded.get("type"), str):
-        raise invalid("type", "a string, in a JSON object")
-    return Value(decoded, "")
 
 
 def _depth(raw: object, at_most: int) -> int:

@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import os
 
 import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from duplexfleet.process import configure_logging
+from duplexfleet.logs import configure_logging
 from duplexfleet.settings import Settings
-from duplexfleet_ops import flags
+from duplexfleet_ops import flags, reports
 from duplexfleet_ops.bench import engine, lockstep, plane, video, vision, voice
 from duplexfleet_ops.bench.chaos import campaign
 from duplexfleet_ops.bench.harness import Report
@@ -47,8 +46,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         help="plane (echo sessions), chaos (the same, with faults), engine (lockstep, alone), "
         "or a kind",
     )
-    from_environment = os.environ.get("DUPLEXFLEET_JSON", "").lower() in ("1", "true")
-    parser.add_argument("--json", action="store_true", default=from_environment, help="print JSON")
+    reports.add_json_flag(parser)
     named = next((word for word in argv if word in _FLAGS), "")
     given = flags.parse(parser, argv, _FLAGS.get(named, {}))
     name, as_json = str(given.pop("name")), given.pop("json")

@@ -30,7 +30,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 async def _drain(name: str, settings: DrainSettings) -> None:
-    async with open_pipe(settings.redis_url, settings.redis_prefix) as pipe:
+    async with open_pipe(settings) as pipe:
         worker = _named(name, await registry.live_workers(pipe))
         await registry.ask_to_drain(pipe, worker.id)
         give_up_at = monotonic() + settings.wait_s

@@ -4,7 +4,8 @@ import argparse
 
 import uvloop
 
-from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet.logs import configure_logging
+from duplexfleet.process import Shutdown
 from duplexfleet_gateway.server import run_gateway
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops import flags
@@ -12,6 +13,6 @@ from duplexfleet_ops import flags
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     settings = GatewaySettings.load(flags.parse(parser, argv, {"gateway": GatewaySettings}))
-    configure_logging("gateway")
+    configure_logging("gateway", settings.log_format)
     uvloop.run(run_gateway(settings, Shutdown()))
     return 0

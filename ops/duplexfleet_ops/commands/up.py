@@ -8,7 +8,8 @@ import os
 import uvloop
 
 from duplexfleet.errors import MissingExtraError
-from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet.logs import configure_logging
+from duplexfleet.process import Shutdown
 from duplexfleet.settings import variable_name
 from duplexfleet.tasks import first_of
 from duplexfleet_gateway.settings import GatewaySettings
@@ -34,7 +35,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     given = flags.parse(parser, argv, {"up": LaunchSettings, "gateway": GatewaySettings, **groups})
     names = given.pop("kinds")
     assert isinstance(names, list)
-    configure_logging("up")
+    configure_logging("up", GatewaySettings.load(given).log_format)
     uvloop.run(_run(_plan(list(dict.fromkeys(names)), given)))
     return 0
 

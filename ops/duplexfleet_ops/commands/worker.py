@@ -10,7 +10,8 @@ from typing import NoReturn
 import uvloop
 
 from duplexfleet.errors import SetupError
-from duplexfleet.process import Shutdown, configure_logging
+from duplexfleet.logs import configure_logging
+from duplexfleet.process import Shutdown
 from duplexfleet_ops import flags, kinds
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from duplexfleet_workers.runtime.worker import run_worker
@@ -26,7 +27,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     kind = kinds.resolve(str(given.pop("kind")), given)
     settings = WorkerSettings.load(given)
     kinds.refuse_stray_flags(given, [kind], [settings])
-    configure_logging(kind.name)
+    configure_logging(kind.name, settings.log_format)
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # By default torch's threads spin between operations. On cores that are shared with anything
     # else, that makes a decoding step three to twenty times slower; sleeping costs a tenth.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -16,9 +16,9 @@ from pydantic import Field
 from duplexfleet.errors import SetupError
 from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, open_pipe
 from duplexfleet.plane.registry import live_workers
+from duplexfleet.serving import address_of, listen
 from duplexfleet.settings import Settings
 from duplexfleet.tasks import first_of
-from duplexfleet_gateway.server import address_of, listen
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.kinds import Kind
 from duplexfleet_ops.launch.child import Child
@@ -71,7 +71,7 @@ class LocalFleet:
                     server = await asyncio.to_thread(find_redis_server)
                     self.redis, redis_url = start_private_redis(server, Path(folder))
                     log.info("private Redis at %s", redis_url)
-                async with open_pipe(redis_url, gateway.redis_prefix) as pipe:
+                async with open_pipe(gateway.model_copy(update={"redis_url": redis_url})) as pipe:
                     self._start_servers(redis_url, port=address[1])
                     await first_of(self._until_ready(pipe, address), self._fail_with_any_child())
                 yield

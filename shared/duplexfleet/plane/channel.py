@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from duplexfleet.envelope import SLICE_BYTES, EnvelopeError
-from duplexfleet.events import Event
+from duplexfleet.errors import Code
+from duplexfleet.events import Error, Event
 from duplexfleet.limits import KIB
 from duplexfleet.plane.buffers import Inbox
 from duplexfleet.plane.chores import Chores
@@ -18,6 +19,11 @@ Received = TypeVar("Received", bound=Event)
 
 # After this much traffic the peer is told how far we are, so that its window moves on.
 _REPORT_EVERY_BYTES = 256 * KIB
+
+_DISMISSALS: dict[str, str] = {
+    Code.KICKED: "an operator has ended the session",
+    Code.PREEMPTED: "the job's slot was needed for a live caller",
+}
 
 
 class Channel(Generic[Sent, Received]):
@@ -33,6 +39,7 @@ class Channel(Generic[Sent, Received]):
         self.ended = asyncio.Event()
         self.peer_missing = asyncio.Event()  # Its lease has lapsed; it may yet come back.
         self.leaves_for_good = True  # Else this side is left for another process to take.
+        self.outcome: Error | None = None  # Noted in Redis when this side leaves, for operators.
 
         # The link's notes.
         self.is_ours = not lease.is_inherited  # Until then, it only keeps its lease alive.
@@ -46,6 +53,8 @@ class Channel(Generic[Sent, Received]):
         self._reported_bytes = 0
         self._owes_a_report = False
         self._is_sealed = self._has_closed = False
+        self._dismissal = ""
+        self._is_dismissed = asyncio.Event()
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
 
@@ -132,6 +141,11 @@ class Channel(Generic[Sent, Received]):
             raise event
         return event
 
+    async def dismissal(self) -> Error:
+        """Returns if a third party ends the session."""
+        await self._is_dismissed.wait()
+        return Error(self._dismissal, _DISMISSALS.get(self._dismissal, "the session was ended"))
+
     def report(self) -> None:
         """Tell the peer how far we have read, without waiting for the next beat."""
         if self.writer.snapshot is None:
@@ -158,6 +172,10 @@ class Channel(Generic[Sent, Received]):
         """Redis no longer agrees with us. Nothing is written until the lease is asserted again."""
         self.is_in_doubt = True
         self._chores.write.add(self)
+
+    def dismiss(self, code: str) -> None:
+        self._dismissal = code
+        self._is_dismissed.set()
 
     def own(self) -> None:
         """An inherited side has been loaded, and is ours from now on."""

@@ -76,7 +76,11 @@ def _claim(channel: Channel[Any, Any]) -> tuple[Argument, ...]:
     return lease.session, lease.fence, channel.done_seq, *confirmed, channel.peer_fence
 
 
-def _learn(channel: Channel[Any, Any], presence: bytes, wrote: int, read: int, fence: int) -> None:
+def _learn(
+    channel: Channel[Any, Any], presence: bytes, wrote: int, read: int, fence: int, dismissal: bytes
+) -> None:
+    if dismissal:
+        channel.dismiss(dismissal.decode())
     channel.peer_fence = fence
     channel.peer_wrote(wrote)
     channel.peer_read(read)

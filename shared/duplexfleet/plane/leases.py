@@ -1,10 +1,14 @@
 """Who holds which end of a session, and how that can end."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
+
+from duplexfleet.events import Output
+from duplexfleet.limits import MIB
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,10 @@ class Side:
         return "output" if self.reads == "input" else "input"
 
 
+# Output that a client is slow to read waits in Redis, so the buffer here can be small.
+GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
+
+
 class Record(Struct, frozen=True):
     """What Redis is told of a session at its admission, and again if it forgets."""
 
@@ -31,9 +39,23 @@ class Record(Struct, frozen=True):
     hold_ms: int = 0  # How long its client may take to resume.
     token_digest: str = ""
     model: str = ""
+    kind: str = ""
+    tenant: str = ""
+    key: str = ""  # The id of the API key that it counts against.
+    key_sessions: int = 0
+    secret_digest: str = ""  # Of the client secret that opened it.
+    is_job: int = 0
+    recording_ms: int = 0  # How long its recording is kept.
+    recording_bytes: int = 0
+
+    @classmethod
+    def of(cls, stored: Sequence[bytes]) -> Self:
+        """From a session's hash, as HGETALL gives it."""
+        words = [word.decode() for word in stored]
+        return convert(dict(zip(words[::2], words[1::2], strict=True)), cls, strict=False)
 
     def fields(self) -> list[str | int]:
-        return [word for pair in structs.asdict(self).items() if pair[1] != "" for word in pair]
+        return [word for pair in structs.asdict(self).items() if pair[1] for word in pair]
 
 
 @dataclass(frozen=True)
@@ -44,6 +66,7 @@ class Lease:
     fence: int
     is_inherited: bool = False  # Another process had this side first.
     record: Record | None = None  # A gateway's has it.
+    tenant: str = ""  # A worker's has it.
 
 
 class Ending(enum.Enum):

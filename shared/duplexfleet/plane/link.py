@@ -47,7 +47,7 @@ class Link(Generic[Sent, Received]):
         self.offered = asyncio.Event()
         self.asked_to_drain = asyncio.Event()
         self._settings = settings
-        self._server = RedisServer(settings.redis_url)
+        self._server = RedisServer(settings.redis_address)
         # Separate connections, so that leases and admission never queue behind media.
         self.control = Pipe(self._server, self.keys)
         self.reads = Pipe(self._server, self.keys)
@@ -107,8 +107,9 @@ class Link(Generic[Sent, Received]):
             channel.end(Ending.LEASE_LOST)
             holder = self.side.name, self.process_id, lease.session, lease.fence
             retention_ms = round(self._settings.retention_s * 1000)
+            ending = int(for_good), retention_ms, channel.outcome.code if channel.outcome else ""
             with contextlib.suppress(RedisUnavailableError):  # Then the lease lapses by itself.
-                await self.control.script(scripts.LEAVE, *holder, int(for_good), retention_ms)
+                await self.control.script(scripts.LEAVE, *holder, *ending)
 
     def _on_notices(self, message: bytes) -> None:
         for kind, session, seq, body in notices.parse(message):

@@ -13,6 +13,7 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane.keys import Keys
 from duplexfleet.plane.scripts import Script
 from duplexfleet.plane.server import FAILURES, TIMEOUT_S, RedisServer
+from duplexfleet.settings import RedisSettings
 from duplexfleet.tasks import running
 
 log = logging.getLogger(__name__)
@@ -102,12 +103,12 @@ class Pipe:
 
 
 @contextlib.asynccontextmanager
-async def open_pipe(redis_url: str, prefix: str) -> AsyncIterator[Pipe]:
+async def open_pipe(settings: RedisSettings) -> AsyncIterator[Pipe]:
     """For a tool that looks at a fleet without joining it."""
-    server = RedisServer(redis_url)
+    server = RedisServer(settings.redis_address)
     try:
         await server.check()
-        pipe = Pipe(server, Keys(prefix))
+        pipe = Pipe(server, Keys(settings.redis_prefix))
         async with running(pipe.run()):
             yield pipe
     finally:

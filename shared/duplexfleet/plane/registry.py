@@ -39,6 +39,19 @@ class LiveWorker:
     sessions: int
 
 
+@dataclass
+class Pool:
+    """All workers of one kind. Only those that accept sessions count towards `slots`."""
+
+    kind: str
+    waiting_callers: int = 0
+    waiting_jobs: int = 0
+    workers: int = 0
+    slots: int = 0
+    occupied_slots: int = 0
+    free_slots: int = 0
+
+
 async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Lease]) -> list[Lease]:
     """List this worker for one more lease period, and return the sessions offered to it.
 
@@ -57,7 +70,10 @@ async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Leas
         link.sessions_held,
         *(lease.session for lease in taken),
     )
-    return [Lease(session.decode(), fence, bool(is_heir)) for session, fence, is_heir in offers]
+    return [
+        Lease(session.decode(), fence, bool(is_heir), tenant=tenant.decode())
+        for session, fence, is_heir, tenant in offers
+    ]
 
 
 async def withdraw(link: Link[Any, Any]) -> None:
@@ -79,3 +95,18 @@ async def live_workers(pipe: Pipe) -> list[LiveWorker]:
         advert = Advert(kind.decode(), model.decode(), slots, bool(accepting), details, aliases)
         workers.append(LiveWorker(worker.decode(), advert, sessions))
     return workers
+
+
+async def pools(pipe: Pipe) -> list[Pool]:
+    """Every kind that the fleet knows, even one with no worker."""
+    rows = await pipe.script(scripts.WAITING)
+    by_kind = {kind.decode(): Pool(kind.decode(), callers, jobs) for kind, callers, jobs in rows}
+    for worker in await live_workers(pipe):
+        advert = worker.advert
+        pool = by_kind.setdefault(advert.kind, Pool(advert.kind))
+        pool.workers += 1
+        pool.occupied_slots += worker.sessions
+        if advert.accepting:
+            pool.slots += advert.slots
+            pool.free_slots += max(advert.slots - worker.sessions, 0)
+    return [by_kind[kind] for kind in sorted(by_kind)]

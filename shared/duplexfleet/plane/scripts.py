@@ -3,8 +3,13 @@
 import hashlib
 from importlib.resources import files
 
+from duplexfleet.conversation import TRANSCRIBE
 from duplexfleet.plane.keys import lua_definitions
 from duplexfleet.plane.notices import Notice
+
+# Known before any worker has been seen, so that a pool can start from nothing.
+_BUILT_IN_KINDS = {kind: kind for kind in ("echo", "lockstep", "video", "vision", "voice")}
+_BUILT_IN_KINDS[TRANSCRIBE] = "voice"
 
 
 def _read(name: str) -> str:
@@ -14,7 +19,10 @@ def _read(name: str) -> str:
 _PRELUDE = (
     lua_definitions()
     + "".join(f"local {notice.name} = {notice.value}\n" for notice in Notice)
-    + _read("prelude")
+    + "local BUILT_IN_KINDS = { "
+    + ", ".join(f"{name} = '{kind}'" for name, kind in _BUILT_IN_KINDS.items())
+    + " }\n"
+    + "".join(map(_read, ("prelude", "capacity", "lines")))
 )
 
 
@@ -28,11 +36,16 @@ ACQUIT = Script("acquit")
 ADMIT = Script("admit")
 ADVERTISE = Script("advertise")
 APPEND = Script("append")
+GIVE_UP = Script("give_up")
 INHERIT = Script("inherit")
+KICK = Script("kick")
 LEAVE = Script("leave")
+METER = Script("meter")
+MINT = Script("mint")
 PLACE = Script("place")
 REASSERT = Script("reassert")
 RESUME = Script("resume")
 SUCCEED = Script("succeed")
 SYNC = Script("sync")
+WAITING = Script("waiting")
 WORKERS = Script("workers")

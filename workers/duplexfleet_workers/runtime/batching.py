@@ -37,6 +37,8 @@ class Batcher(Generic[Job, Result]):
 
     def __init__(self, step: Step[Job, Result], max_batch: int, wake: asyncio.Event) -> None:
         self.used_s = 0.0
+        # How many rows a step with these jobs computes. One of 0 rows is left out of the metrics.
+        self.rows_of: Callable[[Sequence[Job]], int] = len
         self._step = step
         self._max_batch = max_batch
         self._wake = wake
@@ -82,10 +84,12 @@ class Batcher(Generic[Job, Result]):
                     with contextlib.suppress(Exception):
                         await see_through(ticket.in_flight)
 
-    async def take_step(self, submit: Callable[..., asyncio.Future[Any]]) -> None:
+    async def take_step(self, submit: Callable[..., asyncio.Future[Any]]) -> int:
+        """Return its count of rows."""
         batch = self._tickets[: self._max_batch]
         self._owes_a_step = False
-        work = submit(self._step, [ticket.job for ticket in batch])
+        jobs = [ticket.job for ticket in batch]
+        work = submit(self._step, jobs)
         for ticket in batch:
             ticket.in_flight = work
         try:
@@ -102,6 +106,7 @@ class Batcher(Generic[Job, Result]):
                 ticket.results.extend(results)
             if is_finished:
                 self._remove(ticket)
+        return self.rows_of(jobs) if jobs else 0
 
     def _remove(self, ticket: _Ticket[Job, Result]) -> None:
         if not ticket.is_finished:
@@ -117,6 +122,7 @@ class ModelThread:
     """
 
     def __init__(self) -> None:
+        self.on_step: Callable[[float, int], None] = lambda step_s, rows: None
         self._executor = ThreadPoolExecutor(1, "model")
         self._batchers: list[Batcher[Any, Any]] = []
         self._wake = asyncio.Event()
@@ -171,7 +177,8 @@ class ModelThread:
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
         jobs = max(batcher.jobs, 1)
-        await batcher.take_step(self._submit)
+        if rows := await batcher.take_step(self._submit):
+            self.on_step(self.busy_for_s(), rows)
         batcher.used_s += self.busy_for_s() / jobs
         self._step_began_at = None
 

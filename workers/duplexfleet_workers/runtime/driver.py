@@ -34,6 +34,7 @@ from duplexfleet_workers.runtime.moves import Moves
 from duplexfleet_workers.runtime.outlet import ChannelOutlet
 from duplexfleet_workers.runtime.seam import Adapter, Model
 from duplexfleet_workers.runtime.session import Session, SessionState, explain
+from duplexfleet_workers.runtime.tally import Tally
 
 T = TypeVar("T")
 
@@ -49,7 +50,8 @@ class Driver:
         self._channel = channel
         self._threads = threads
         self._moves = moves
-        self._outlet = ChannelOutlet(channel)
+        self.tally = Tally()
+        self._outlet = ChannelOutlet(channel, self.tally)
         self._session: Session | None = None
         self._adapter: Adapter | None = None
         self._opening = b""
@@ -71,12 +73,14 @@ class Driver:
                 self._serve(),
                 on(channel.ended, None),
                 on(channel.peer_missing, _NOT_RESUMED),
+                channel.dismissal(),
                 on(stop, _SHUTTING_DOWN),
             )
         if not channel.is_ours or (error is _SHUTTING_DOWN and await self._moves.has_a_way_on()):
             channel.end(Ending.LEASE_LOST)  # The session is left for another worker.
         # The gateway gives each response that is still open its terminal event.
         channel.post(Closed(error))
+        channel.outcome = error
         channel.seal()
         if self._session is not None:
             await self._close(self._session)
@@ -108,6 +112,7 @@ class Driver:
         assert session is not None
         assert adapter is not None
         self._handled_seq = self._channel.inbox.read_seq
+        self.tally.start_clock()
         self._channel.on_arrival = self._overtake
         self._channel.keep_checkpoints(lambda: self._snapshot(session, adapter))
         session.spawn(self._moves.hand_on(session, adapter))
@@ -141,7 +146,9 @@ class Driver:
         if not isinstance(opening.setup, spec.setup_type or type(None)):
             raise FleetError(Code.MODEL_NOT_FOUND, f"{spec.id} is not served on this route")
         self._opening = msgspec.msgpack.encode(opening)
-        self._session = Session(opening.session_id, self._outlet, self._threads, opening.setup)
+        self._session = Session(
+            opening.session_id, self._outlet, self._threads, opening.setup, self.tally.used
+        )
         if state is not None:
             self._session.restore(state)
         self._adapter = await _guarded(self._model.open(self._session))
@@ -214,6 +221,7 @@ class Driver:
             try:
                 event = await channel.receive()
                 await _guarded(self._dispatch(event, session, adapter))
+                self.tally.handled(event, adapter.setup)
             except ChannelEndedError:
                 raise
             except EnvelopeError:

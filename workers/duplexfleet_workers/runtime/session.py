@@ -23,6 +23,7 @@ from duplexfleet.events import (
     ResponseStarted,
     ResponseStatus,
 )
+from duplexfleet.metering import Used
 from duplexfleet.tasks import see_through, stop
 from duplexfleet_workers.runtime.response import LastWords, Outlet, Repeats, Reporter, Response
 
@@ -59,12 +60,18 @@ class Session:
     """All work started here is stopped and awaited before the session's slot is used again."""
 
     def __init__(
-        self, session_id: str, outlet: Outlet, threads: Executor, setup: AnySetup | None = None
+        self,
+        session_id: str,
+        outlet: Outlet,
+        threads: Executor,
+        setup: AnySetup | None = None,
+        used: Used | None = None,
     ) -> None:
         self.id = session_id
         self.opening_setup = setup
         self.continued: Response | None = None  # After a move: the response that goes on.
         self._outlet = outlet
+        self._used = used or Used()
         self._progress = 0
         self._threads = threads
         self._free_threads = asyncio.Semaphore(THREADS_PER_SESSION)
@@ -115,6 +122,15 @@ class Session:
 
     def report_dropped(self, modality: str, count: int) -> None:
         self._outlet.post(Dropped(modality, count))
+
+    def report_late(self, frames: int) -> None:
+        """For the metrics: frames that were made after they were due."""
+        self._used.late_frames += frames
+
+    def count_tokens(self, input_tokens: int = 0, output_tokens: int = 0) -> None:
+        """For the tenant's usage. Tokens in a response's `Summary` are counted already."""
+        self._used.input_tokens += input_tokens
+        self._used.output_tokens += output_tokens
 
     def checkpoint_first(self) -> None:
         """No later output reaches the caller until a checkpoint is stored. It is for a choice that

@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from duplexfleet.limits import KIB, MIB
-from duplexfleet.settings import PlaneSettings, Settings
+from duplexfleet.settings import MonitorSettings, PlaneSettings, Settings
 
 
-class WorkerSettings(PlaneSettings):
+class WorkerSettings(PlaneSettings, MonitorSettings):
     slots: int | None = Field(
         default=None, ge=1, description="sessions that the worker takes; the model has a default"
     )

@@ -5,18 +5,22 @@ import contextlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
+from duplexfleet import logs
 from duplexfleet.events import Input, Output
 from duplexfleet.limits import MIB
+from duplexfleet.monitor import Monitor
 from duplexfleet.plane import registry
 from duplexfleet.plane.channel import Channel
 from duplexfleet.plane.handover import Handover
 from duplexfleet.plane.leases import Lease, Side
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
+from duplexfleet.plane.usage import Ledger
 from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.driver import Driver
+from duplexfleet_workers.runtime.metrics import WorkerMetrics
 from duplexfleet_workers.runtime.moves import Moves
 from duplexfleet_workers.runtime.seam import Model
 from duplexfleet_workers.runtime.session import THREADS_PER_SESSION
@@ -40,6 +44,7 @@ class Worker:
         thread: ModelThread,
         link: Link[Output, Input],
         settings: WorkerSettings,
+        monitor: Monitor,
     ) -> None:
         self._kind = kind
         self._model = model
@@ -59,12 +64,18 @@ class Worker:
         self._stop = asyncio.Event()
         link.keeper.slots = self._slots
         link.keeper.may_renew = self._is_making_progress
+        self._ledger = Ledger(link.control, link.process_id)
+        self._monitor = monitor
+        self._metrics = WorkerMetrics(monitor.registry, kind)
+        self._metrics.sessions.set_function(lambda: len(self._sessions))
+        thread.on_step = self._metrics.stepped
+        monitor.is_healthy = self._is_making_progress
 
     async def serve(self, shutdown: Shutdown) -> None:
         """Returns when the worker has left the fleet. A stuck session's task may outlive it."""
         name = self._link.process_id
         log.info("serving %s with %d slots, as %s", self._model.spec.id, self._slots, name)
-        async with running(self._advertise()):
+        async with running(self._advertise(), self._ledger.run()):
             await first_of(shutdown.requested.wait(), self._link.asked_to_drain.wait())
             self._draining.set()
             self._link.offered.set()
@@ -77,6 +88,7 @@ class Worker:
             await wait_up_to(self._drained, self._link.lease_ms / 1000)
         with contextlib.suppress(RedisUnavailableError):
             await registry.withdraw(self._link)
+            await self._ledger.report()
         self._threads.shutdown(wait=False)
 
     def _is_making_progress(self) -> bool:
@@ -110,6 +122,8 @@ class Worker:
         spec = self._model.spec
         advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)
         offers = await registry.advertise(self._link, advert, taken)
+        self._monitor.is_ready = lambda: not self._draining.is_set()
+        self._metrics.slots.set(slots * accepting)
         for lease in offers:
             task = asyncio.create_task(self._serve_session(lease))
             self._sessions.add(task)
@@ -123,9 +137,18 @@ class Worker:
                 patience_s = min(_REPLY_PATIENCE_S, self._settings.drain_timeout_s / 2)
                 handover = Handover(self._link, channel)
                 moves = Moves(handover, channel, self._thread, self._draining, patience_s)
-                await Driver(self._model, channel, self._threads, moves).run(self._stop)
+                await self._drive(Driver(self._model, channel, self._threads, moves), lease)
             finally:
                 self._channels.remove(channel)
+
+    async def _drive(self, driver: Driver, lease: Lease) -> None:
+        def take_counts() -> dict[str, int]:
+            self._metrics.used(counts := driver.tally.take())
+            return counts
+
+        self._metrics.moved.inc(lease.is_inherited)
+        with logs.about(lease.session, lease.tenant), self._ledger.counting(lease, take_counts):
+            await driver.run(self._stop)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._sessions.remove(task)
@@ -143,12 +166,12 @@ async def run_worker(
     shutdown: Shutdown,
 ) -> None:
     link: Link[Output, Input] = Link(settings, worker_side(settings))
-    thread = ModelThread()
-    async with link.connected(), running(thread.run()):
+    thread, monitor = ModelThread(), Monitor()
+    async with monitor.serving(settings), link.connected(), running(thread.run()):
         model = await thread.load(model_type, model_settings, thread)
         async with running(model.run()):
             log.info("warming up")
             await model.warm_up()
             settle_heap()
             shutdown.listen()  # Until now a signal simply ends the process: nothing is to drain.
-            await Worker(kind, model, thread, link, settings).serve(shutdown)
+            await Worker(kind, model, thread, link, settings, monitor).serve(shutdown)

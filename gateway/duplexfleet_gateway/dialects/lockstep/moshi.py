@@ -92,6 +92,9 @@ class MoshiDialect(CallDialect):
             case events.Error(code, message):
                 yield _Tag.ERROR.frame(f"{code}: {message}")
 
+    def waiting(self, position: int) -> Iterator[Frame]:
+        yield _Tag.PING.frame()  # Its web client hangs up after 10 s without a message.
+
     def checkpoint(self) -> bytes:
         return msgpack.encode(self._state)
 

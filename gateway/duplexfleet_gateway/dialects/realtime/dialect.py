@@ -16,9 +16,13 @@ from duplexfleet_gateway.dialects.base import NO, Admission, Admit, Dialect
 from duplexfleet_gateway.dialects.fields import as_json
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
-from duplexfleet_gateway.dialects.realtime.openai_settings import temperature, transcribing
+from duplexfleet_gateway.dialects.realtime.openai_settings import (
+    session_change,
+    temperature,
+    transcribing,
+)
 from duplexfleet_gateway.dialects.realtime.vllm import AUDIO_EVENTS, VLLMProtocol
-from duplexfleet_gateway.dialects.values import Value, message_in
+from duplexfleet_gateway.dialects.values import Value, message_in, object_in
 
 _BETA_SUBPROTOCOL = "openai-beta.realtime-v1"
 _BETA_FIELDS = (
@@ -58,13 +62,18 @@ class RealtimeDialect(Dialect):
         self._setup = Setup()  # Only until the session is admitted.
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
+        preset = object_in(connection.caller.session_json or b"{}")  # From its client secret.
+        self._setup = session_change(preset).applied_to(self._setup)
         is_transcription = connection.query.get("intent") == "transcription"
-        implied = TRANSCRIBE if is_transcription else None
+        is_transcription |= self._setup.transcribes_only
+        implied = preset["model"].text(default="") or (TRANSCRIBE if is_transcription else None)
         self._state.named_model = connection.query.get("model") or implied
         self._read_upgrade(connection)
         if self._state.named_model is not None:
             model = names.fleet_model(self._state.named_model)
-            setup = self._setup.but(**transcribing(is_transcription or model == TRANSCRIBE))
+            setup = self._setup.but(
+                **transcribing(is_transcription or model == TRANSCRIBE), model=""
+            )
             return await admit(model, events.Open(self._state.id, setup))
         # The model may be named in the first event, which some clients send only once greeted.
         await _send(connection, self._greeting(self._setup.but(model=names.KIND)))
@@ -88,6 +97,11 @@ class RealtimeDialect(Dialect):
         for message in self._state.protocol.encode(event):
             yield as_json(message)
 
+    def waiting(self, position: int) -> Iterable[Frame]:
+        """vLLM's clients take the first event for the greeting, so only OpenAI's hear before it."""
+        has_room = self._state.has_greeted or isinstance(self._state.protocol, OpenAIProtocol)
+        return super().waiting(position) if has_room else ()
+
     def checkpoint(self) -> bytes:
         return msgpack.encode(self._state)
 
@@ -101,7 +115,7 @@ class RealtimeDialect(Dialect):
             self._state.audio_events = AUDIO_EVENTS[choice]
         if wish := connection.query.get("temperature"):  # Where telephony samples put it.
             number = float(wish) if re.fullmatch(r"[0-9]*\.?[0-9]+", wish) else wish
-            self._setup = Setup(temperature=temperature(Value(number, "temperature")))
+            self._setup = self._setup.but(temperature=temperature(Value(number, "temperature")))
         says_beta = "realtime=v1" in connection.headers.get("openai-beta", "")
         if says_beta or _BETA_SUBPROTOCOL in connection.subprotocols:
             self._choose(OpenAIProtocol(self._state.id, is_beta=True))

@@ -6,6 +6,7 @@
 local side, process = ARGV[2], ARGV[3]
 local peer = PEER[side]
 local CARRY_BYTES = 32768 -- Larger entries would overflow a subscriber's buffer.
+local RECORDING_OVERHEAD_BYTES = 32
 
 local at = 3
 local function next_word()
@@ -30,10 +31,18 @@ local function save(id, generation, fields, commit, kept_until)
   return true
 end
 
+-- Once it is over its bound, a recording takes nothing more.
+local function record(id, seq, entry, max_bytes)
+  local size = #entry + RECORDING_OVERHEAD_BYTES
+  if redis.call('HINCRBY', session_key(id), 'recorded_bytes', size) > tonumber(max_bytes) then return end
+  redis.call('XADD', recording_key(id), '*', 'side', side, 'seq', seq, 'e', entry)
+  redis.call('PEXPIREAT', recording_key(id), redis.call('PEXPIRETIME', session_key(id)))
+end
+
 local function write(id, fence, first, entries, generation, fields, commit)
-  local holder, own_fence, own_until, wrote, base, head, reader, worker_until, kept_until = unpack(
-    redis.call('HMGET', session_key(id), side, side .. '_fence', side .. '_until', side .. '_wrote',
-      side .. '_base', side .. '_generation', peer, 'worker_until', 'kept_until'))
+  local holder, own_fence, own_until, wrote, base, head, reader, worker_until, kept_until, recording_bytes =
+    unpack(redis.call('HMGET', session_key(id), side, side .. '_fence', side .. '_until', side .. '_wrote',
+      side .. '_base', side .. '_generation', peer, 'worker_until', 'kept_until', 'recording_bytes'))
   if holder ~= process or own_fence ~= fence or not is_future(own_until) then return false end
   wrote, head = tonumber(wrote), tonumber(head) or 0
 
@@ -52,6 +61,7 @@ local function write(id, fence, first, entries, generation, fields, commit)
     local entry = entries[seq - first + 1]
     redis.call('XADD', stream, seq .. '-0', 'e', entry)
     notify(reader, ENTRY, id, seq, #entry <= CARRY_BYTES and entry or '')
+    if recording_bytes then record(id, seq, entry, recording_bytes) end
   end
   if wrote == (tonumber(base) or 0) then redis.call('PEXPIREAT', stream, kept_until) end
   return true

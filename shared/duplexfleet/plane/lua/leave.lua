@@ -1,8 +1,9 @@
 -- One side leaves a session. The fleet's count drops at once; the slot stays taken until the
 -- worker leaves too, which it does when the model has stopped working on the session.
 -- With `for_good` 0, the side is only given up, for another process to take. An heir gives up too.
+-- `code` is the error with which the session ends, if any.
 
-local side, process, id, fence, for_good, retention_ms = unpack(ARGV, 2)
+local side, process, id, fence, for_good, retention_ms, code = unpack(ARGV, 2)
 local peer, key = PEER[side], session_key(id)
 local session = read_session(id)
 
@@ -26,7 +27,10 @@ if for_good == '0' then
 end
 
 redis.call('HSET', key, side .. '_until', LEFT_FOR_GOOD)
-redis.call('ZREM', leases_key(), id)
+redis.call('HSETNX', key, 'closed_at', now)
+if code and code ~= '' then redis.call('HSETNX', key, 'error', code) end
+for _, place in ipairs(places_of(session)) do redis.call('ZREM', place.key, id) end
+if session.model then leave_line(id, session.model) end
 
 -- A backlog that nobody will read goes now, or Redis's memory would not be bounded by the slots.
 redis.call('DEL', CHECKPOINT_KEY[side](id))

@@ -1,12 +1,13 @@
 -- Name an heir: a worker that gets a slot now, and takes the session over once it is ready.
 -- A gateway asks when the worker is lost, and the worker itself when it drains. With `is_dry` 1,
--- nothing changes. Returns a `Placing`.
+-- none is named. Returns a `Placing`.
 --
 -- A session whose worker died may have killed it. So it is on trial on the next one, and if that
 -- dies too, on a third where no other is on trial. If that one dies, it is known to be the cause.
 
 local side, process, id, fence, received, is_dry = unpack(ARGV, 2)
 local SOLO_TRIAL, LONGEST_TRIAL_MS = 2, 150000
+local IN_LINE_MS = 1000 -- It asks several times as often.
 local session = read_session(id)
 local is_recovery = side == 'gateway'
 
@@ -32,9 +33,21 @@ local function serves(worker)
   return worker.model == session.model and (is_recovery or worker.id ~= process)
 end
 
-local worker = choose_worker(function(worker) return serves(worker) and can_judge(worker) end)
-if not worker then return choose_worker(serves) and 'under_way' or 'no_slot' end
+local workers = workers_that(serves)
+local worker = least_loaded(workers, function(worker) return worker.free > 0 and can_judge(worker) end)
+if not worker then
+  if least_loaded(workers, function(worker) return worker.free > 0 end) then return 'under_way' end
+  if session.is_job then return 'no_slot' end
+  -- Its opening counts as its arrival, so the next slot is not a newcomer's.
+  local arrival_us = (tonumber(session.opened_at) or 0) * 1000
+  sweep_lines()
+  join_line(id, session.model, arrival_us, now + IN_LINE_MS)
+  make_way(workers, callers_before({ [session.model] = true }, arrival_us) + 1)
+  publish()
+  return 'no_slot'
+end
 if is_dry == '1' then return 'placed' end
+leave_line(id, session.model)
 
 if session.heir ~= session.worker then free_slot(session.heir, id) end
 local heir_fence = math.max(tonumber(session.worker_fence) or 0, tonumber(session.heir_fence) or 0) + 1

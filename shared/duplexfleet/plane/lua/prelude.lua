@@ -29,17 +29,32 @@ local function publish()
   end
 end
 
--- Give all of a session's keys this long to live.
+-- A name is its tenant's own. It has no slash, so no two pairs give one key.
+local function name_key_of(tenant, name) return name_key(tenant and tenant .. '/' .. name or name) end
+
+local function list_until(key, id, expiry)
+  redis.call('ZADD', key, expiry, id)
+  if redis.call('PEXPIRETIME', key) < expiry then redis.call('PEXPIREAT', key, expiry) end
+end
+
+-- Give all of a session's keys this long to live. A recording may outlast its streams.
 local function keep(id, ms)
-  local expiry = now + ms
+  local name, tenant, is_job, recording_ms = unpack(
+    redis.call('HMGET', session_key(id), 'name', 'tenant', 'is_job', 'recording_ms'))
+  local expiry, last_expiry = now + ms, now + math.max(ms, tonumber(recording_ms) or 0)
   redis.call('HSET', session_key(id), 'kept_until', expiry)
-  local name = redis.call('HGET', session_key(id), 'name')
-  if name and redis.call('GET', name_key(name)) == id then
-    redis.call('PEXPIREAT', name_key(name), expiry)
-  end
-  for _, key in ipairs({ session_key(id), input_key(id), output_key(id),
-    gateway_checkpoint_key(id), worker_checkpoint_key(id) }) do
+  for _, key in ipairs({ input_key(id), output_key(id), gateway_checkpoint_key(id), worker_checkpoint_key(id) }) do
     redis.call('PEXPIREAT', key, expiry)
+  end
+  if name and redis.call('GET', name_key_of(tenant, name)) == id then
+    redis.call('PEXPIREAT', name_key_of(tenant, name), last_expiry)
+  end
+  redis.call('PEXPIREAT', session_key(id), last_expiry)
+  list_until(sessions_key(), id, last_expiry)
+  if is_job then list_until(job_sessions_key(), id, expiry) end
+  if recording_ms then
+    redis.call('PEXPIREAT', recording_key(id), last_expiry)
+    list_until(recordings_key(), id, last_expiry)
   end
 end
 
@@ -68,51 +83,12 @@ local function is_present(session, side)
   return lease_until > 0 and lease_until + (side == 'gateway' and session.hold_ms or 0) > now
 end
 
-local function enter(key, id, expiry)
-  redis.call('ZADD', key, 'GT', expiry, id)
-  redis.call('PEXPIRE', key, KEEP_MS)
-end
-
--- Renew a place among those that `limit` bounds, or take one if there is room. 0 is no limit.
-local function take_place(key, id, expiry, limit)
-  limit = tonumber(limit) or 0
-  if limit > 0 and not is_future(redis.call('ZSCORE', key, id)) and count_unexpired(key) >= limit then
-    return false
+-- Have both sides end a session, with this error code.
+local function dismiss(id, session, code)
+  if redis.call('HSETNX', session_key(id), 'dismissal', code) == 1 then
+    notify(session.gateway, CHANGED, id, 0)
+    notify(session.worker, CHANGED, id, 0)
   end
-  enter(key, id, expiry)
-  return true
-end
-
-local function free_slot(worker, id)
-  if not worker then return end
-  for _, key in ipairs({ worker_leases_key(worker), worker_offers_key(worker), worker_trials_key(worker) }) do
-    redis.call('ZREM', key, id)
-  end
-end
-
--- The least loaded worker that `suits` and has a free slot, and whether any suits at all.
-local function choose_worker(suits)
-  local best, any_suits = nil, false
-  for _, id in ipairs(live_workers()) do
-    local kind, model, slots, lease_ms, accepting, aliases = unpack(redis.call('HMGET',
-      worker_key(id), 'kind', 'model', 'slots', 'lease_ms', 'accepting', 'aliases'))
-    local worker = { id = id, kind = kind, model = model, aliases = aliases or '' }
-    if accepting == '1' and suits(worker) then
-      any_suits = true
-      local taken = count_unexpired(worker_leases_key(id))
-      if taken < tonumber(slots) and (not best or taken / slots < best.load) then
-        worker.load, worker.lease_until = taken / slots, now + lease_ms
-        best = worker
-      end
-    end
-  end
-  return best, any_suits
-end
-
-local function offer(worker, id)
-  enter(worker_leases_key(worker.id), id, worker.lease_until)
-  enter(worker_offers_key(worker.id), id, worker.lease_until)
-  notify(worker.id, OFFER, id, 0)
 end
 
 -- Hand a side to another process. Whatever its last holder had left half written goes.

@@ -20,9 +20,9 @@ if side == 'worker' and session.gateway_until == LEFT_FOR_GOOD then return 'lost
 local record = {}
 for i = 14, #ARGV, 2 do record[ARGV[i]] = ARGV[i + 1] end
 if side == 'worker' then
-  if not take_place(worker_leases_key(process), id, lease_until, slots) then return 'lost' end
-elseif session.worker_until ~= LEFT_FOR_GOOD
-  and not take_place(leases_key(), id, lease_until, record.max_sessions) then
+  if not has_room(worker_leases_key(process), id, slots) then return 'lost' end
+  enter(worker_leases_key(process), id, lease_until)
+elseif session.worker_until ~= LEFT_FOR_GOOD and not take_places(id, record, lease_until) then
   return 'lost'
 end
 
@@ -54,7 +54,7 @@ if side == 'worker' then
 end
 redis.call('HSET', key, side, process, side .. '_fence', fence, side .. '_until', lease_until,
   side .. '_read', read, unpack(ARGV, 14))
-if record.name then redis.call('SET', name_key(record.name), id, 'NX') end
+if record.name then redis.call('SET', name_key_of(record.tenant, record.name), id, 'NX') end
 keep(id, KEEP_MS)
 notify(session[peer], CHANGED, id, 0)
 publish()

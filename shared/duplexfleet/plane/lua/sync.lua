@@ -1,7 +1,7 @@
 -- Renew leases and record how far their holder has read. Each session is given as: id, fence,
 -- read, what Redis has confirmed of its entries and its checkpoints, and the peer's fence.
--- Returns {peer's state, peer wrote, peer read, peer's fence} for each, or {} where Redis no longer
--- agrees with the holder, which has to assert its lease again.
+-- Returns {peer's state, peer wrote, peer read, peer's fence, dismissal} for each, or {} where Redis
+-- no longer agrees with the holder, which has to assert its lease again.
 
 local side, process, lease_until = ARGV[2], ARGV[3], now + ARGV[4]
 local peer = PEER[side]
@@ -31,8 +31,10 @@ local function sync(id, fence, read, wrote, generation, peer_fence)
 
   if side == 'worker' then
     enter(worker_leases_key(process), id, place_until)
-    if is_future(redis.call('ZSCORE', leases_key(), id)) then enter(leases_key(), id, place_until) end
-  elseif not is_closed and not take_place(leases_key(), id, place_until, session.max_sessions) then
+    if is_future(redis.call('ZSCORE', leases_key(), id)) then
+      for _, place in ipairs(places_of(session)) do enter(place.key, id, place_until) end
+    end
+  elseif not is_closed and not take_places(id, session, place_until) then
     return {}
   end
   redis.call('HSET', session_key(id), role .. '_until', lease_until)
@@ -45,7 +47,8 @@ local function sync(id, fence, read, wrote, generation, peer_fence)
 
   local state = session[peer .. '_until'] == LEFT_FOR_GOOD and 'left'
     or is_present(session, peer) and 'present' or 'missing'
-  return { state, number(peer .. '_wrote'), number(peer .. '_read'), number(peer .. '_fence') }
+  return { state, number(peer .. '_wrote'), number(peer .. '_read'), number(peer .. '_fence'),
+    session.dismissal or '' }
 end
 
 local states = {}

@@ -244,7 +244,15 @@ class LockstepAdapter(Adapter):
             if not line.unwanted_answers:
                 await self._send(line.answers[0].audio, spell(line.answers[0].text_token))
                 self._unspelt = spell.unspelt
+                self._session.report_late(int(self._is_late(line)))
             line.delivered()
+
+    def _is_late(self, line: Line) -> bool:
+        """A frame may wait out one tick, and take another. This is about the oldest."""
+        if not line.is_live or self._is_feeding_silence:
+            return False
+        heard_at = self._heard_until - (len(line.taken) + len(line.waiting)) * FRAME_S
+        return monotonic() - heard_at > 2 * FRAME_S
 
     async def _send(self, samples: Samples, text: str) -> None:
         if self._response is None or not self._response.is_open:
@@ -252,6 +260,7 @@ class LockstepAdapter(Adapter):
         layout = self.setup.output_format
         sound = events.Audio(audio.encode(samples, layout), layout)
         await self._response.send(sound, *([events.Text(text)] if text else []))
+        self._session.count_tokens(output_tokens=int(bool(text)))
         self._wordless_frames = 0 if text else self._wordless_frames + 1
 
     async def _end_replies(self, line: Line) -> None:

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
-from duplexfleet_workers.models.lockstep.engine.calls import Past, Priming, Sampling
+from duplexfleet.media.audio import Samples
+from duplexfleet_workers.models.lockstep.engine.calls import Frame, Past, Priming, Sampling
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.line import Line
 from duplexfleet_workers.models.lockstep.trail import Trail
 from duplexfleet_workers.runtime.batching import Batcher, ModelThread
 
 T = TypeVar("T")
+_Heard = dict[int, Samples]  # By row.
 
 _BEHIND_FRAMES = 4  # With a live call this far behind, prefill gives way,
 _MAX_PREFILL_GAP_S = 0.5  # but not for longer than this.
@@ -30,6 +32,9 @@ class Ticker:
         self._engine = engine
         self._max_tick_s = max_tick_s
         self._steps: Batcher[Callable[[], Any], Any] = thread.mapper(_call_each, max_batch=1)
+        self._steps.rows_of = lambda _: 0
+        self._ticks: Batcher[_Heard, dict[int, Frame]] = thread.mapper(self._tick_each, max_batch=1)
+        self._ticks.rows_of = lambda jobs: len(jobs[0])
         self._lines: dict[int, Line] = {}
         self._changes: list[tuple[Line, Callable[[], None]]] = []
         self._wake = asyncio.Event()
@@ -90,7 +95,7 @@ class Ticker:
         self._ticked_at = monotonic()
         frames = {line.row: line.take() for line in lines}
         try:
-            answers = await self._on_thread(functools.partial(self._engine.tick, frames))
+            answers = await self._ticks.call(frames)
         except Exception as error:
             self._fail(lines, error)
             return
@@ -100,6 +105,9 @@ class Ticker:
         self._tick_s += _SMOOTHING * (monotonic() - self._ticked_at - self._tick_s)
         if self._tick_s > self._max_tick_s:
             self._late_at = monotonic()
+
+    def _tick_each(self, jobs: Sequence[_Heard]) -> list[dict[int, Frame]]:
+        return [self._engine.tick(frames) for frames in jobs]
 
     async def _prefill(self) -> None:
         self._prefilled_at = monotonic()

@@ -8,6 +8,7 @@ from duplexfleet.events import Content, Text
 from duplexfleet_workers.models.text.decoder import Decoder, Generation, PromptPart
 from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.session import Session
 
 _MAX_BATCH = 64
 
@@ -22,8 +23,12 @@ class Speaker:
         self._batcher = thread.batcher(decoder.step, _MAX_BATCH)
 
     async def speak(
-        self, prompt: Sequence[PromptPart], max_new_tokens: int | None = None
+        self,
+        prompt: Sequence[PromptPart],
+        max_new_tokens: int | None = None,
+        session: Session | None = None,
     ) -> AsyncGenerator[Content, None]:
+        """The tokens are counted towards `session`."""
         job = Generation(prompt, max_new_tokens or self._max_new_tokens)
         if job.prompt_tokens > self.max_prompt_tokens:
             raise FleetError(
@@ -31,8 +36,12 @@ class Speaker:
                 f"the video and the question make {job.prompt_tokens} tokens, "
                 f"which is over the model's limit of {self.max_prompt_tokens}",
             )
+        if session:
+            session.count_tokens(input_tokens=job.prompt_tokens)
         spell = self._vocabulary.speller()
         async with contextlib.aclosing(self._batcher.stream(job)) as tokens:
             async for token in tokens:
+                if session:
+                    session.count_tokens(output_tokens=1)
                 if text := spell(token):
                     yield Text(text)

@@ -143,6 +143,8 @@ class VideoAdapter(Adapter):
         ids = cue.started, cue.active, cue.completed
         # After a move, the viewer may have this chunk already, and have begun to play it.
         is_repeat = response.repeats is not None and response.repeats.media > 0
+        if self._chunks_sent and not is_repeat and self._now_s() > self._dry_at_s:
+            self._session.report_late(len(frames))
         await response.send(
             events.VideoChunk(cue.index, data, len(frames), cue.boundary_at_s, *ids)
         )

@@ -30,6 +30,7 @@ class Turns:
 
     def __init__(self, thread: ModelThread) -> None:
         self._batcher = thread.batcher(self._step, sys.maxsize)  # The slots bound it.
+        self._batcher.rows_of = lambda _: 1
         self._begun: set[_Work] = set()
         self._calls_s = 0.0  # Spent on calls since a chunk last had a step.
         self._has_just_called = False

@@ -175,7 +175,8 @@ class MageViewer(Viewer[MageWindow]):
         prompt = await self._session.run_blocking(
             self._network.prompt, shown, question or REMARK_PROMPT
         )
-        async with contextlib.aclosing(self._backend.speaker.speak(prompt)) as pieces:
+        speech = self._backend.speaker.speak(prompt, session=self._session)
+        async with contextlib.aclosing(speech) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -185,7 +186,8 @@ class MageViewer(Viewer[MageWindow]):
             try:
                 await self._segment(footage)
             except Exception as error:
-                log.warning("session %s: cannot read a window: %r", self._session.id, error)
+                detail = {"detail": repr(error)}
+                log.warning("session %s: cannot read a window", self._session.id, extra=detail)
                 footage.is_unreadable = True
         return not footage.is_unreadable
 

@@ -155,7 +155,8 @@ class SceneViewer(Viewer[SceneWindow]):
         prompt = await self._session.run_blocking(
             self._backend.network.prompt, [f.embedding for f in frames], question or REMARK_PROMPT
         )
-        async with contextlib.aclosing(self._backend.speaker.speak(prompt)) as pieces:
+        speech = self._backend.speaker.speak(prompt, session=self._session)
+        async with contextlib.aclosing(speech) as pieces:
             async for piece in pieces:
                 yield piece
 

@@ -75,7 +75,7 @@ class RemoteModel(ReplyModel):
         except ServerError as error:
             message = f"the language server {error.cause}"
             detail = self._server.quote(error.detail)
-            log.warning("session %s: %s%s", session.id, message, detail and f": {detail}")
+            log.warning("session %s: %s", session.id, message, extra={"detail": detail})
             raise FleetError(Code.RESPONSE_FAILED, message) from None
 
     async def close(self) -> None:

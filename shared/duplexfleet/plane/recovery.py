@@ -3,15 +3,25 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 from time import monotonic
 
 from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Output
 from duplexfleet.plane.channel import Channel
 from duplexfleet.plane.handover import Handover, Placing
+from duplexfleet.plane.leases import Ending
 from duplexfleet.plane.pipe import RedisUnavailableError
 
 log = logging.getLogger(__name__)
+
+ENDINGS = {
+    Ending.PEER_LEFT: Error(Code.WORKER_LOST, "the worker that served this session was lost"),
+    Ending.LEASE_LOST: Error(Code.REDIS_UNAVAILABLE, "the session's lease could not be renewed"),
+    Ending.REPLACED: Error(
+        Code.SESSION_REPLACED, "the session has been resumed on another connection"
+    ),
+}
 
 _RETRY_S = 0.25
 _GUILTY = Error(
@@ -20,7 +30,12 @@ _GUILTY = Error(
 )
 
 
-async def recover(channel: Channel[Input, Output], handover: Handover, timeout_s: float) -> Error:
+async def recover(
+    channel: Channel[Input, Output],
+    handover: Handover,
+    timeout_s: float,
+    on_failover: Callable[[], None] = lambda: None,
+) -> Error:
     """Returns only when the session cannot go on."""
     while True:
         await channel.peer_missing.wait()
@@ -32,6 +47,7 @@ async def recover(channel: Channel[Input, Output], handover: Handover, timeout_s
                         return _GUILTY
                     case Placing.PLACED:
                         log.info("session %s: its worker is lost; moving it", channel.lease.session)
+                        on_failover()
                         give_up_at = max(give_up_at, monotonic() + _RETRY_S)
                     case Placing.UNDER_WAY:
                         give_up_at += _RETRY_S

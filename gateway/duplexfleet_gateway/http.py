@@ -1,0 +1,46 @@
+"""What the HTTP routes share: bounded bodies, and errors in the form that OpenAI's SDKs read."""
+
+import asyncio
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
+
+_BODY_TIMEOUT_S = 30.0
+_STATUSES: dict[str, int] = {
+    Code.UNAUTHORIZED: 401,
+    Code.MODEL_NOT_ALLOWED: 403,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.MESSAGE_TOO_LARGE: 413,
+    Code.RATE_LIMITED: 429,
+}
+
+
+def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
+    is_ours = error.code in SERVERS_FAULT
+    described = {
+        "type": "server_error" if is_ours else "invalid_request_error",
+        "code": error.code,
+        "message": error.message,
+        "param": error.field,
+    }
+    status = status or _STATUSES.get(error.code, 503 if is_ours else 400)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return JSONResponse({"error": described}, status, headers)
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > max_bytes:
+                    message = f"the body is over the limit of {max_bytes} bytes"
+                    raise FleetError(Code.MESSAGE_TOO_LARGE, message)
+    except (TimeoutError, ClientDisconnect):
+        message = f"the body did not arrive whole within {_BODY_TIMEOUT_S:g} s"
+        raise FleetError(Code.CONNECTION_LOST, message) from None
+    return bytes(body)

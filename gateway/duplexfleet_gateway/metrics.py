@@ -1,0 +1,80 @@
+"""A gateway's metrics. No label takes a caller's text: each is a route, a kind or a known code."""
+
+import dataclasses
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from duplexfleet.errors import Code
+from duplexfleet.monitor import new_registry
+from duplexfleet.plane import registry as fleet
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
+
+_FIRST_OUTPUT_BUCKETS_S = 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30
+_WAIT_BUCKETS_S = 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600
+_CODES = frozenset(Code)
+_POOL_GAUGES = {
+    "workers": "Live workers, draining ones included",
+    "slots": "Slots of the workers that accept sessions",
+    "occupied_slots": "Slots that hold a session",
+    "free_slots": "Slots that a new session could have",
+    "waiting_callers": "Callers in line, and calls that wait for another worker",
+    "waiting_jobs": "Running jobs that wait for a slot",
+}
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self._registry = registry = new_registry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"duplexfleet_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, at: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"duplexfleet_{name}", meaning, labels, registry=registry, buckets=at)
+
+        self.sessions = Gauge(
+            "duplexfleet_gateway_sessions", "Sessions on this gateway", ["route"], registry=registry
+        )
+        self.opened = counter("sessions_opened", "Sessions admitted", "kind")
+        self.resumes = counter("resumes", "Sessions resumed by their client")
+        self.failovers = counter("failovers", "Sessions placed anew after losing a worker", "kind")
+        self.wait_s = histogram("wait_seconds", "Time in line until admitted", _WAIT_BUCKETS_S)
+        self.first_output_s = histogram(
+            "first_output_seconds",
+            "Time from a question to the first piece of its answer",
+            _FIRST_OUTPUT_BUCKETS_S,
+            "kind",
+        )
+        self._refusals = counter("refusals", "Callers who got no session", "code")
+        self._errors = counter("session_errors", "Sessions that ended with an error", "code")
+        for code in Code:  # From zero, or a rate would miss the first of each.
+            self._refusals.labels(code)
+            self._errors.labels(code)
+
+    def refused(self, code: str) -> None:
+        self._refusals.labels(_label(code)).inc()
+
+    def ended_with(self, code: str) -> None:
+        self._errors.labels(_label(code)).inc()
+
+    async def exposition(self, pipe: Pipe) -> bytes:
+        """This gateway's own, and the fleet's as Redis has them now."""
+        now = CollectorRegistry()
+        redis_up = Gauge("duplexfleet_redis_up", "Whether this gateway reaches Redis", registry=now)
+        try:
+            pools = [dataclasses.asdict(pool) for pool in await fleet.pools(pipe)]
+            redis_up.set(1)
+        except RedisUnavailableError:
+            pools = []
+        for name, meaning in _POOL_GAUGES.items():
+            gauge = Gauge(f"duplexfleet_fleet_{name}", meaning, ["kind"], registry=now)
+            for pool in pools:
+                gauge.labels(pool["kind"]).set(pool[name])
+        for pool in pools:
+            for by_kind in (self.opened, self.failovers, self.first_output_s):
+                by_kind.labels(pool["kind"])
+        return generate_latest(self._registry) + generate_latest(now)
+
+
+def _label(code: str) -> str:
+    return code if code in _CODES else "other"  # A model may use codes of its own.

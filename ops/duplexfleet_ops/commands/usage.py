@@ -1,0 +1,39 @@
+"""`duplexfleet usage`"""
+
+import argparse
+
+import uvloop
+
+from duplexfleet.metering import Used
+from duplexfleet.plane import tenants
+from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.usage import usage_of
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import flags, reports
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    reports.add_json_flag(parser)
+    given = flags.parse(parser, argv, {"Redis": RedisSettings})
+    rows = uvloop.run(_rows(RedisSettings.load(given)))
+    columns = list(_row("", Used()))
+    reports.show(rows, columns, bool(given["json"]), "There are no tenants: see `keys create`.")
+    return 0
+
+
+async def _rows(settings: RedisSettings) -> list[reports.Row]:
+    async with open_pipe(settings) as pipe:
+        names = dict.fromkeys(key.tenant for key in await tenants.all_keys(pipe))
+        return [_row(name, await usage_of(pipe, name)) for name in names]
+
+
+def _row(tenant: str, used: Used) -> reports.Row:
+    return {
+        "tenant": tenant,
+        "sessions": int(used.sessions),
+        "session_seconds": used.session_ms / 1000,
+        "input_audio_seconds": used.input_audio_ms / 1000,
+        "output_audio_seconds": used.output_audio_ms / 1000,
+        "input_tokens": int(used.input_tokens),
+        "output_tokens": int(used.output_tokens),
+    }

@@ -1,0 +1,60 @@
+"""How the operator's commands answer: a table for people, or JSON for scripts."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from duplexfleet.errors import excerpt
+from duplexfleet.settings import variable_name
+
+Row = Mapping[str, object]
+
+_MAX_CELL_CHARS = 128
+_UNBOUNDED_WIDTH = 10_000
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    from_environment = os.environ.get(variable_name("json"), "").lower() in ("1", "true")
+    parser.add_argument("--json", action="store_true", default=from_environment, help="print JSON")
+
+
+def show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, if_empty: str) -> None:
+    """JSON has every field of each row; the table, only its `columns`."""
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif not rows:
+        print(if_empty)
+    else:
+        # The terminal may wrap a line, but an id is never cut short.
+        Console(width=_UNBOUNDED_WIDTH).print(table(rows, columns))
+
+
+def table(rows: Iterable[Row], columns: Sequence[str]) -> Table:
+    """A cell may hold a caller's text, so it is never markup or a control character."""
+    grid = Table(*(name.replace("_", " ").upper() for name in columns), box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(excerpt(_in_words(row[name]), _MAX_CELL_CHARS)) for name in columns))
+    return grid
+
+
+def timestamp(unix_ms: int) -> str | None:
+    """None for 0, which stands for never."""
+    moment = datetime.fromtimestamp(unix_ms // 1000, UTC)
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if unix_ms else None
+
+
+def _in_words(value: object) -> str:
+    match value:
+        case None | "":
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case list() | tuple():
+            return ",".join(map(str, value))
+    return str(value)

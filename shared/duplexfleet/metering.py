@@ -1,0 +1,23 @@
+"""What a session uses, and what it suffers."""
+
+from msgspec import Struct
+
+
+class Used(Struct):
+    """Its names are stored: as the fields of a tenant's usage, and after `used_` of a session."""
+
+    sessions: float = 0
+    session_ms: float = 0
+    input_audio_ms: float = 0
+    output_audio_ms: float = 0
+    input_tokens: float = 0
+    output_tokens: float = 0
+    late_frames: float = 0
+    dropped_frames: float = 0
+
+    def take(self) -> dict[str, int]:
+        """Hand over the whole units. Fractions stay, so that short chunks of audio add up."""
+        taken = {name: int(getattr(self, name)) for name in self.__struct_fields__}
+        for name, count in taken.items():
+            setattr(self, name, getattr(self, name) - count)
+        return {name: count for name, count in taken.items() if count}
