@@ -33,6 +33,8 @@ class Gate:
             if caller := await tenants.identify(self._pipe, offer, resumed_session):
                 self._has_seen_keys |= caller.key is not None
                 return caller
+            if tenants.is_ours(offer):  # Any other may be a dummy, which an SDK insists on.
+                return None
         if token is not None or not _is_allowed(request.headers, self._settings.allowed_origins):
             return None
         if not self._has_seen_keys and await tenants.has_keys(self._pipe):

@@ -31,6 +31,7 @@ from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
+_SUBPROTOCOL = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
 _MOVE_CLOSE = 1012, "resume"
 _REPLACED_CLOSE = 4409, Code.SESSION_REPLACED
 # A client that was told to move may come back here, if there is no other gateway or the load
@@ -64,9 +65,7 @@ class Gateway:
             connection.caller = caller
         except RedisUnavailableError as error:  # Unlike a 403, this tells it to try again.
             refusal = error
-        await socket.accept(
-            dialect.subprotocol if dialect.subprotocol in connection.subprotocols else None
-        )
+        await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in connection.subprotocols else None)
         relay = Relay(connection, dialect, self.settings, self._stop)
         with self._counted(), contextlib.suppress(ClientGoneError):
             try:

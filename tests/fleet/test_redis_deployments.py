@@ -32,8 +32,9 @@ async def test_tls_with_a_password_and_a_database(tmp_path):
     ):
         fleet.redis_url = f"rediss://:p%40ss@127.0.0.1:{port}/3?ssl_ca_certs={certificate}"
         fleet.worker("echo")
-        await assert_serves(fleet.gateway())
-        line = complaint(fleet.redis_url.replace("p%40ss", "wr0ng"))
+        with_password, fleet.redis_url = fleet.redis_url, fleet.redis_url.replace(":p%40ss@", "")
+        await assert_serves(fleet.gateway("--redis-password", "p@ss\n"))
+        line = complaint(with_password.replace("p%40ss", "wr0ng"))
         assert "refused the credentials" in line
         assert "wr0ng" not in line
 

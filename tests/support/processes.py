@@ -116,7 +116,7 @@ class Redis(Process):
 
 class Gateway(Process):
     def wait_until_listening(self):
-        self.url = self.wait_for_line(r"listening on (ws://\S+)\n")[1]
+        self.url = self.wait_for_line(r'listening on (ws://[^\s"]+)["\n]')[1]
         return self
 
     def get(self, path):

@@ -19,6 +19,7 @@ _REFUSED = 4429, "session unavailable"
 _INTERNAL_ERROR = 1011
 _CLOSE_CODES: dict[str, int] = {
     Code.IDLE_TIMEOUT: 1000,
+    Code.KICKED: 1008,
     Code.SLOW_CLIENT: 1008,
     Code.SHUTTING_DOWN: 1012,
 }
@@ -53,7 +54,6 @@ Admit = Callable[[str, Open], Awaitable[Admission]]
 class Dialect(ABC):
     """One instance serves one connection."""
 
-    subprotocol: str | None = None  # Selected if the client offers it.
     max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
     warns_of_rate = False  # Nothing is lost by slower reading, and most clients stop at any error.
     stall_timeout_s = math.inf  # For a response in progress, with no traffic either way.

@@ -105,13 +105,13 @@ async def admit(
     give_up_at = time.monotonic() + request.max_wait_s
     try:
         while isinstance(outcome, _Place):
-            if time.monotonic() >= give_up_at:
-                raise outcome.refusal
             on_wait(outcome.position)
             pause_s = _POLL_S_PER_PLACE * max(outcome.position, 1)
             await asyncio.sleep(link.beat_s / 2 if request.is_job else min(pause_s, link.beat_s))
             with contextlib.suppress(RedisUnavailableError):
                 outcome = await _ask(link, request, session, outcome.arrival_us)
+            if isinstance(outcome, _Place) and time.monotonic() >= give_up_at:
+                raise outcome.refusal
         return outcome
     finally:
         if isinstance(outcome, _Place):

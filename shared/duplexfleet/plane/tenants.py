@@ -104,6 +104,11 @@ async def find_key(pipe: Pipe, key_id: str) -> ApiKey | None:
     return key if key and not key.revoked_at else None
 
 
+def is_ours(credential: str) -> bool:
+    """Whether it has the form of a key or a secret."""
+    return bool(_KEY.fullmatch(credential) or _SECRET.fullmatch(credential))
+
+
 def key_id_in(text: str) -> str | None:
     return match[1] if (match := _KEY.fullmatch(text)) else None
 

@@ -9,7 +9,6 @@ _KIND = "lockstep"
 
 
 class CallDialect(Dialect):
-    subprotocol = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
     greets_at = events.Primed
 
 

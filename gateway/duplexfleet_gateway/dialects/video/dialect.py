@@ -30,7 +30,6 @@ class _State(Struct):
 
 
 class VideoDialect(Dialect):
-    subprotocol = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
     max_message_bytes = parsing.MAX_CONTROL_BYTES
 
     def __init__(self, settings: GatewaySettings) -> None:
