@@ -1,0 +1,54 @@
+# docker build --target gateway     --tag duplexfleet-gateway .
+# docker build --target worker-cpu  --tag duplexfleet-worker-cpu .
+# docker build --target worker-cuda --tag duplexfleet-worker-cuda .
+
+FROM python:3.11-slim-bookworm AS base
+RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home duplexfleet \
+    && install --directory --owner duplexfleet --group duplexfleet /models
+# Only /tmp and /models are written to, so the root file system can be read-only.
+ENV HF_HOME=/models HOME=/tmp PYTHONUNBUFFERED=1
+ENV PIP_CACHE_DIR=/var/cache/pip PIP_ROOT_USER_ACTION=ignore
+COPY constraints.txt /etc/duplexfleet/constraints.txt
+WORKDIR /tmp
+ENTRYPOINT ["duplexfleet"]
+
+
+# torch has a layer of its own, which a change to the source leaves alone.
+FROM base AS torch-cpu
+# CPU wheels come from PyTorch's index, which lacks the pinned versions of what they depend on.
+RUN --mount=type=cache,target=/var/cache/pip \
+    pip install --constraint /etc/duplexfleet/constraints.txt --no-deps \
+    --index-url https://download.pytorch.org/whl/cpu torch
+
+
+# The default wheel brings CUDA's libraries with it; the container runtime mounts the driver.
+FROM base AS torch-cuda
+RUN --mount=type=cache,target=/var/cache/pip \
+    pip install --constraint /etc/duplexfleet/constraints.txt torch
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+
+FROM torch-cpu AS worker-cpu
+ARG EXTRAS=all
+RUN --mount=type=cache,target=/var/cache/pip --mount=type=bind,target=/src \
+    pip install --constraint /etc/duplexfleet/constraints.txt "/src[$EXTRAS]"
+USER 10001:10001
+CMD ["worker", "voice"]
+
+
+FROM torch-cuda AS worker-cuda
+ARG EXTRAS=all
+RUN --mount=type=cache,target=/var/cache/pip --mount=type=bind,target=/src \
+    pip install --constraint /etc/duplexfleet/constraints.txt "/src[$EXTRAS]"
+USER 10001:10001
+CMD ["worker", "voice"]
+
+
+# No torch. It also runs the jobs and the operator's commands.
+FROM base AS gateway
+RUN --mount=type=cache,target=/var/cache/pip --mount=type=bind,target=/src \
+    pip install --constraint /etc/duplexfleet/constraints.txt /src
+USER 10001:10001
+ENV DUPLEXFLEET_HOST=0.0.0.0
+EXPOSE 8090
+CMD ["gateway"]
