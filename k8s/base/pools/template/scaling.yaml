@@ -1,0 +1,46 @@
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: worker
+spec:
+  scaleTargetRef:
+    name: worker
+  minReplicaCount: 1
+  maxReplicaCount: 8
+  pollingInterval: 10
+  cooldownPeriod: 900
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        # One at a time, so that those that stay have room for its calls.
+        scaleDown:
+          stabilizationWindowSeconds: 600
+          policies:
+            - {type: Pods, value: 1, periodSeconds: 120}
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        # The number of workers that hold all callers with a quarter to spare. A worker's slots
+        # are the most seen lately, since a late or draining one offers fewer. While none has
+        # been seen, any demand asks for one worker.
+        query: |
+          max by (namespace, kind) (
+            1.25 * (
+              duplexfleet_fleet_occupied_slots
+              + duplexfleet_fleet_waiting_callers
+              + clamp_max(duplexfleet_fleet_waiting_jobs, 1)
+            ) / on (namespace, kind) group_left () max by (namespace, kind) (
+              max_over_time((duplexfleet_fleet_slots / duplexfleet_fleet_workers > 0)[15m:30s])
+            )
+            or clamp_max(
+              duplexfleet_fleet_occupied_slots
+              + duplexfleet_fleet_waiting_callers
+              + duplexfleet_fleet_waiting_jobs,
+              1
+            )
+          )
+          and on (namespace, kind) duplexfleet_fleet_workers{namespace="NAMESPACE", kind="KIND"}
+        threshold: "1"
+        # Without Redis or Prometheus there is no answer, and the pool then keeps its size.
+        ignoreNullValues: "false"

@@ -1,0 +1,33 @@
+# A fleet without GPUs. Copy this folder, and set the images, the host name and Prometheus.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: duplexfleet
+resources: [../../base]
+
+images:
+  - {name: duplexfleet-gateway, newName: registry.example.com/duplexfleet-gateway, newTag: 0.1.0}
+  - {name: duplexfleet-worker, newName: registry.example.com/duplexfleet-worker-cpu, newTag: 0.1.0}
+
+patches:
+  - path: pools.yaml
+  - target: {kind: ScaledObject, name: worker-(lockstep|video)}
+    patch: |
+      - {op: replace, path: /spec/minReplicaCount, value: 0}
+  - target: {kind: Ingress}
+    patch: |
+      - {op: replace, path: /spec/rules/0/host, value: duplexfleet.example.com}
+      - {op: replace, path: /spec/tls/0/hosts/0, value: duplexfleet.example.com}
+  - target: {kind: ScaledObject}
+    patch: |
+      - op: replace
+        path: /spec/triggers/0/metadata/serverAddress
+        value: http://prometheus-operated.monitoring.svc:9090
+
+# Each pool's scaling query is about this namespace, whatever it is called.
+replacements:
+  - source: {kind: Ingress, fieldPath: metadata.namespace}
+    targets:
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.query]
+        options: {delimiter: '"', index: 1}

@@ -1,0 +1,36 @@
+# A GPU for each worker. Copy this folder, and set the images, the host name, Prometheus, and the
+# storage class in models.yaml.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: duplexfleet
+resources: [../../base, models.yaml]
+
+images:
+  - {name: duplexfleet-gateway, newName: registry.example.com/duplexfleet-gateway, newTag: 0.1.0}
+  - {name: duplexfleet-worker, newName: registry.example.com/duplexfleet-worker-cuda, newTag: 0.1.0}
+
+patches:
+  - path: gpu.yaml
+    target: {kind: Deployment, labelSelector: app.kubernetes.io/component=worker}
+  - path: pools.yaml
+  - target: {kind: ScaledObject, name: worker-(vision|video)}
+    patch: |
+      - {op: replace, path: /spec/minReplicaCount, value: 0}
+  - target: {kind: Ingress}
+    patch: |
+      - {op: replace, path: /spec/rules/0/host, value: duplexfleet.example.com}
+      - {op: replace, path: /spec/tls/0/hosts/0, value: duplexfleet.example.com}
+  - target: {kind: ScaledObject}
+    patch: |
+      - op: replace
+        path: /spec/triggers/0/metadata/serverAddress
+        value: http://prometheus-operated.monitoring.svc:9090
+
+# Each pool's scaling query is about this namespace, whatever it is called.
+replacements:
+  - source: {kind: Ingress, fieldPath: metadata.namespace}
+    targets:
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.query]
+        options: {delimiter: '"', index: 1}
