@@ -1,0 +1,135 @@
+# Prometheus alerting rules. Fleets are told apart by `namespace`; with one fleet it may be absent.
+# Every gateway reports the duplexfleet_fleet_* gauges alike, so they are never summed.
+groups:
+  - name: duplexfleet-callers
+    rules:
+      - alert: DuplexfleetCallsFailing
+        expr: |
+          sum by (namespace) (rate(duplexfleet_session_errors_total{
+            code=~"worker_lost|session_crashed|redis_unavailable|model_error|internal_error|shutting_down"
+          }[10m]))
+          > 0.01 * sum by (namespace) (rate(duplexfleet_sessions_opened_total[10m]))
+          and
+          sum by (namespace) (increase(duplexfleet_session_errors_total{
+            code=~"worker_lost|session_crashed|redis_unavailable|model_error|internal_error|shutting_down"
+          }[10m])) >= 3
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleet ends more than 1% of its calls with an error.
+          description: The dashboard has the codes, and the gateways' logs have the sessions.
+
+      - alert: DuplexfleetCallersRefused
+        expr: |
+          sum by (namespace) (rate(duplexfleet_refusals_total{code=~"at_capacity|no_worker"}[5m]))
+          > 0.05 * sum by (namespace) (rate(duplexfleet_sessions_opened_total[5m]))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: For every twenty callers who get a slot, more than one is refused.
+          description: Add workers, or see `duplexfleet limits` and each pool's maxReplicaCount.
+
+      - alert: DuplexfleetSlowAnswers
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, le) (
+            rate(duplexfleet_first_output_seconds_bucket{kind="voice"}[5m])
+          )) > 3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One spoken answer in twenty takes more than 3 s to begin.
+          description: Lower the voice workers' --slots, or give them faster devices.
+
+      - alert: DuplexfleetAudioDropped
+        # Only lockstep: a vision worker skips windows by design.
+        expr: sum by (namespace) (rate(duplexfleet_dropped_frames_total{kind="lockstep"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Full-duplex calls keep losing the caller's audio.
+          description: The workers are more than 4 s behind. Lower their --slots.
+
+  - name: duplexfleet-causes
+    rules:
+      - alert: DuplexfleetNoGateway
+        expr: |
+          group by (namespace) (max_over_time(duplexfleet_redis_up[6h]))
+          unless group by (namespace) (duplexfleet_redis_up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway of this fleet can be scraped.
+          description: Either all are down, or the other alerts and the pools' scaling are blind.
+
+      - alert: DuplexfleetRedisDown
+        expr: max by (namespace) (duplexfleet_redis_up) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway reaches Redis.
+          description: Calls end after --outage-timeout. Run `duplexfleet doctor`.
+
+      - alert: DuplexfleetGatewayCutOff
+        expr: duplexfleet_redis_up == 0 and on (namespace) duplexfleet_redis_up == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateway {{ $labels.instance }} cannot reach Redis, though others can.
+          description: Check its node's network, and its password.
+
+      - alert: DuplexfleetGatewayBusy
+        expr: rate(process_cpu_seconds_total[2m]) > 0.85 and duplexfleet_redis_up
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateway {{ $labels.instance }} has nearly used up the one core that it can use.
+          description: Add gateways. Calls stay where they are until they end.
+
+      - alert: DuplexfleetPoolEmpty
+        # A pool at zero that nobody waits for is as it should be.
+        expr: |
+          max by (namespace, kind) (duplexfleet_fleet_workers) == 0
+          and max by (namespace, kind) (max_over_time(duplexfleet_fleet_waiting_callers[10m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Callers have waited for {{ $labels.kind }}, and no worker has come.
+          description: See whether its pods are pending, loading or failing.
+
+      - alert: DuplexfleetPoolFull
+        expr: |
+          max by (namespace, kind) (duplexfleet_fleet_free_slots) == 0
+          and max by (namespace, kind) (duplexfleet_fleet_workers) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.kind }} pool has no free slot.
+          description: New callers wait, and the calls of a worker that dies have nowhere to go.
+
+      - alert: DuplexfleetWorkersDying
+        # Longer than the window, so that one death, which calls survive, stays quiet.
+        expr: sum by (namespace, kind) (increase(duplexfleet_failovers_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls of {{ $labels.kind }} keep losing their workers.
+          description: Look for workers that are killed for their memory, or stuck in a step.
+
+      - alert: DuplexfleetSlowTicks
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, instance, le) (
+            rate(duplexfleet_step_seconds_bucket{kind="lockstep"}[2m])
+          )) > 0.08
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.instance }} takes longer over a frame than the frame lasts.
+          description: Its calls fall behind. Lower its --slots.
+
+      - alert: DuplexfleetJobsStarved
+        expr: max by (namespace, kind) (duplexfleet_fleet_waiting_jobs) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs have been waiting for {{ $labels.kind }} slots for an hour.
+          description: They give way to live callers. Add workers.

@@ -1,0 +1,53 @@
+"""The overlays, as kustomize renders them."""
+
+import functools
+
+import yaml
+
+from tests.deploy import tools
+from tests.support.processes import ROOT
+
+OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
+
+
+class Manifests(list):
+    def of(self, *kinds):
+        return [resource for resource in self if resource["kind"] in kinds]
+
+    def named(self, kind, name):
+        (resource,) = (r for r in self.of(kind) if r["metadata"]["name"] == name)
+        return resource
+
+    @property
+    def pods(self):
+        """The template of each workload's pods, by the workload's name."""
+        workloads = self.of("Deployment", "StatefulSet")
+        return {w["metadata"]["name"]: w["spec"]["template"] for w in workloads}
+
+    def selected_by(self, selector):
+        """The names of the workloads whose pods a label selector matches."""
+        wanted = {key: [value] for key, value in selector.get("matchLabels", {}).items()}
+        for expression in selector.get("matchExpressions", ()):
+            assert expression["operator"] == "In"
+            wanted[expression["key"]] = expression["values"]
+        return {
+            name
+            for name, pod in self.pods.items()
+            if all(pod["metadata"]["labels"].get(key) in wanted[key] for key in wanted)
+        }
+
+
+def render_folder(folder):
+    return Manifests(yaml.safe_load_all(tools.output("kustomize", folder)))
+
+
+@functools.cache
+def render(overlay):
+    return render_folder(ROOT / "k8s" / "overlays" / overlay)
+
+
+def scaling_queries(manifests):
+    return {
+        scaled["metadata"]["name"]: scaled["spec"]["triggers"][0]["metadata"]["query"]
+        for scaled in manifests.of("ScaledObject")
+    }
