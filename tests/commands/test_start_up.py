@@ -101,3 +101,4 @@ def test_help_loads_no_model_code(command):
     assert result.stdout.startswith("usage: duplexfleet")
     assert "torch" not in imported
     assert ("pydantic" in imported) == bool(command)
+    assert command != "worker" or not imported & {"av", "numpy", "PIL"}

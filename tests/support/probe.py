@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from duplexfleet.events import Audio, Text
-from duplexfleet_workers.api import Adapter, Model, ModelSettings, ModelSpec
+from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
+from duplexfleet_workers.runtime.settings import ModelSettings
 
 
 class ProbeSettings(ModelSettings):

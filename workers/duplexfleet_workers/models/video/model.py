@@ -1,15 +1,12 @@
-"""The video kind's entry point. It imports none of its extra unless it loads weights."""
+"""The video kind's entry point. Every worker imports it for its flags, so the rest waits."""
+
+from __future__ import annotations
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 from duplexfleet.errors import FleetError, MissingExtraError, SetupError
-from duplexfleet.media.pictures import decode_picture
 from duplexfleet.video import VideoSetup
-from duplexfleet_workers.models.video import setups
-from duplexfleet_workers.models.video.adapter import VideoAdapter
-from duplexfleet_workers.models.video.interaction.coordinator import Coordinator
-from duplexfleet_workers.models.video.pipeline import VideoPipeline
-from duplexfleet_workers.models.video.preview import PreviewPipeline
 from duplexfleet_workers.models.video.settings import PREVIEW, VideoSettings
 from duplexfleet_workers.models.video.turns import Turns
 from duplexfleet_workers.runtime.batching import ModelThread
@@ -18,6 +15,9 @@ from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
 
+if TYPE_CHECKING:
+    from duplexfleet_workers.models.video.pipeline import VideoPipeline
+
 _EXTRA = "diffusers", "torch", "transformers"
 
 
@@ -25,6 +25,9 @@ class VideoModel(Model):
     settings_type = VideoSettings
 
     def __init__(self, settings: VideoSettings, thread: ModelThread) -> None:
+        from duplexfleet_workers.models.video.adapter import VideoAdapter
+
+        self._adapter_type = VideoAdapter  # Imported now, and not on the event loop.
         self._settings = settings
         self._pipeline = pipeline = _pipeline_type(settings)(settings)
         self._turns = Turns(thread)
@@ -47,6 +50,9 @@ class VideoModel(Model):
 
     async def warm_up(self) -> None:
         """One chunk, as small and in as few steps as the pipeline allows."""
+        from duplexfleet_workers.models.video import setups
+        from duplexfleet_workers.models.video.interaction.coordinator import Coordinator
+
         pipeline = self._pipeline
         side_px = -(-64 // pipeline.size_step_px) * pipeline.size_step_px
         asked = VideoSetup("a field", width=side_px, height=side_px, steps=1)
@@ -57,6 +63,9 @@ class VideoModel(Model):
         await self._turns.run(clip.generate(cue.conditions), due_at=0)
 
     async def open(self, session: Session) -> Adapter:
+        from duplexfleet.media.pictures import decode_picture
+        from duplexfleet_workers.models.video import setups
+
         asked = session.opening_setup
         assert isinstance(asked, VideoSetup)
         setup = setups.settle(asked, self._pipeline, self._settings)
@@ -67,7 +76,9 @@ class VideoModel(Model):
         except FleetError as error:
             raise FleetError(error.code, error.message, "image_reference") from None
         opening = setup.but(image=None), picture if setup.image else None
-        return await self._turns.call(VideoAdapter, session, self._pipeline, self._turns, *opening)
+        return await self._turns.call(
+            self._adapter_type, session, self._pipeline, self._turns, *opening
+        )
 
 
 def _has_extra() -> bool:
@@ -75,6 +86,8 @@ def _has_extra() -> bool:
 
 
 def _plug_in(path: str) -> type[VideoPipeline]:
+    from duplexfleet_workers.models.video.pipeline import VideoPipeline
+
     target = import_adapter(path)
     if not (isinstance(target, type) and issubclass(target, VideoPipeline)):
         raise SetupError(f"--adapter {path} is neither a model class nor a VideoPipeline class")
@@ -85,6 +98,8 @@ def _pipeline_type(settings: VideoSettings) -> type[VideoPipeline]:
     if settings.adapter is not None:
         return _plug_in(settings.adapter)
     if settings.model == PREVIEW or (settings.model is None and not _has_gpu(settings)):
+        from duplexfleet_workers.models.video.preview import PreviewPipeline
+
         return PreviewPipeline
     if not _has_extra():
         raise MissingExtraError("video")

@@ -1,11 +1,9 @@
-"""The vision kind's entry point. It imports no torch until it loads weights."""
+"""The vision kind's entry point. Every worker imports it for its flags, so the rest waits."""
 
 import importlib.util
 import shutil
 
 from duplexfleet.errors import MissingExtraError, SetupError
-from duplexfleet_workers.models.vision.adapter import VisionAdapter
-from duplexfleet_workers.models.vision.hooks import HookBackend
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.vision.viewer import Backend
 from duplexfleet_workers.runtime.batching import ModelThread
@@ -19,8 +17,13 @@ class VisionModel(Model):
     settings_type = VisionSettings
 
     def __init__(self, settings: VisionSettings, thread: ModelThread) -> None:
+        from duplexfleet_workers.models.vision.adapter import VisionAdapter
+
+        self._adapter_type = VisionAdapter  # Imported now, and not on the event loop.
         self._backend: Backend
         if settings.adapter is not None:
+            from duplexfleet_workers.models.vision.hooks import HookBackend
+
             hooks, model_id = import_adapter(settings.adapter), settings.model or settings.adapter
             self._backend = HookBackend(hooks, model_id, settings.window_size)
         else:
@@ -53,4 +56,4 @@ class VisionModel(Model):
         await self._backend.warm_up()
 
     async def open(self, session: Session) -> Adapter:
-        return VisionAdapter(session, await self._backend.open(session))
+        return self._adapter_type(session, await self._backend.open(session))

@@ -1,10 +1,9 @@
-"""The voice kind's entry point. It imports none of its extra until it loads weights."""
+"""The voice kind's entry point. Every worker imports it for its flags, so the rest waits."""
 
 import importlib.util
 
 from duplexfleet.conversation import TRANSCRIBE, Setup
 from duplexfleet.errors import MissingExtraError, SetupError
-from duplexfleet_workers.models.voice.replies.seam import ReplyModel
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.plugins import import_adapter
@@ -39,6 +38,8 @@ class VoiceModel(Model):
         if settings.max_new_tokens >= settings.context_tokens:
             raise SetupError("--max-new-tokens leaves no room in --context-tokens for a prompt")
         if settings.adapter is not None:
+            from duplexfleet_workers.models.voice.replies.seam import ReplyModel
+
             target = import_adapter(settings.adapter)
             if not (isinstance(target, type) and issubclass(target, ReplyModel)):
                 raise SetupError(f"--adapter {settings.adapter} is no Model or ReplyModel class")
