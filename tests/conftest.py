@@ -1,12 +1,61 @@
 import asyncio
+import gc
+import os
+import shutil
 
 import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadFileScheduling
 
 from tests.support.processes import Fleet, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Otherwise each of the hundreds of processes that the tests start would compile the project anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+SCRIPTED_VOICE = tuple(f"tests/voice/test_{name}.py" for name in ("openai", "talk", "vllm"))
+# So that the run ends on short files, and no process is left to finish alone.
+LONGEST_FIRST = (
+    "tests/vision/test_smolvlm.py",
+    "tests/commands/test_chaos.py",
+    SCRIPTED_VOICE,
+    "tests/commands/",
+    "tests/recovery/",
+    "tests/fleet/",
+    "tests/voice/",
+    "tests/lockstep/",
+    "tests/test_",
+    "tests/video/",
+    "",
+)
+
+
+class _Scheduling(LoadFileScheduling):
+    """The files that share the scripted voice fleet go to one process, which starts it once."""
+
+    def _split_scope(self, nodeid):
+        return "scripted" if nodeid.startswith(SCRIPTED_VOICE) else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _Scheduling(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that last, which no collection of garbage need visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, LONGEST_FIRST)].index(True))
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +91,15 @@ def fleet(redis, tmp_path):
 def module_fleet(redis, tmp_path_factory):
     with Fleet(redis, tmp_path_factory.mktemp("fleet")) as fleet:
         yield fleet
+
+
+@pytest.fixture(scope="module")
+def half_size_smolvlm(tmp_path_factory):
+    from tests.support.smolvlm import write_half_size  # It imports torch.
+
+    folder = tmp_path_factory.mktemp("smolvlm")
+    yield write_half_size(folder)
+    shutil.rmtree(folder)  # It is a gigabyte.
 
 
 @pytest.fixture

@@ -23,7 +23,6 @@ from duplexfleet.events import (
 from duplexfleet_workers.models.echo.model import EchoModel
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.video.model import VideoModel
-from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from duplexfleet_workers.models.voice.model import VoiceModel
 from examples.shouter import Shouter
@@ -68,7 +67,7 @@ CASES = {
         tuple(([Prime(persona=name)], [Prime(), Audio(bytes(76_800))]) for name in ("Ada", "Bob")),
         setup={"text_seed": 1, "audio_seed": 1, "is_live": False},
     ),
-    "smolvlm": Case(VisionModel, {"model": CPU_DEFAULT, **SHORT}, viewers(word("GO"), word("UP"))),
+    "smolvlm": Case(VisionModel, SHORT, viewers(word("GO"), word("UP"))),
     "voice": Case(
         VoiceModel,
         {"model": SMOL_LM, "asr_model": "openai/whisper-tiny", **SHORT},
@@ -82,9 +81,11 @@ CASES = {
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] if n in ("smolvlm", "voice") else []) for n in CASES],
 )
-async def test_contract(name, tmp_path):
+async def test_contract(name, tmp_path, request):
     case = CASES[name]
     folder = {"model": write_checkpoint(tmp_path)} if name == "mage" else {}
+    if name == "smolvlm":
+        folder = {"model": request.getfixturevalue("half_size_smolvlm")}
     (context, prompt), (other_context, other_prompt) = case.callers
 
     async def said(*events, checkpoint=None):

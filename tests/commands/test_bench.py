@@ -33,9 +33,9 @@ def test_the_tally_sees_each_kind_of_fault():
 
 
 @pytest.mark.slow
-def test_vision_and_its_baseline_do_the_same_work():
+def test_vision_and_its_baseline_do_the_same_work(half_size_smolvlm):
     small = "--sessions 1 --windows 1 --window-size 2 --max-new-tokens 8 --device cpu"
-    result = run("bench", "vision", *small.split(), "--json")
+    result = run("bench", "vision", *small.split(), "--model", half_size_smolvlm, "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert (report["windows"], report["identical_remarks"]) == (1, 1)

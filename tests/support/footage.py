@@ -23,12 +23,6 @@ def circle(colour="red", shift=0):
     return picture
 
 
-def square(colour="blue"):
-    picture = Image.new("RGB", SIZE, "white")
-    ImageDraw.Draw(picture).rectangle((220, 80, 420, 280), fill=colour)
-    return picture
-
-
 def plain(colour, size=(64, 48)):
     return Image.new("RGB", size, colour)
 

@@ -14,10 +14,11 @@ from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
 from tests.support import footage
-from tests.support.footage import circle, clip, noisy, saved, square, word
+from tests.support.footage import circle, clip, noisy, saved, word
 from tests.support.moves import cut_short, served
 from tests.support.offline import Recorder, call, loaded
 from tests.support.processes import run
+from tests.support.smolvlm import one_network
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -29,12 +30,26 @@ def image(picture):
     return Visual("image", saved(picture))
 
 
+def exact_clip(*pictures):
+    """Its frames decode to the very pictures, whose embeddings other tests have made."""
+    lossless = {"codec": "libx264rgb", "pix_fmt": "rgb24", "codec_options": {"crf": "0"}}
+    return Visual("video", clip(pictures, fps=1, **lossless))
+
+
+@pytest.fixture(scope="module")
+def _one_network():
+    with one_network():
+        yield
+
+
 @pytest.fixture
-async def model():
+async def model(_one_network, monkeypatch):
     async with loaded(VisionModel, model=CPU_DEFAULT, device="cpu", max_new_tokens=24) as model:
         network = model._backend.network
         model.encoded, encode = [], network.encode
-        network.encode = lambda frames: model.encoded.extend(frames) or encode(frames)
+        monkeypatch.setattr(
+            network, "encode", lambda frames: model.encoded.extend(frames) or encode(frames)
+        )
         yield model
 
 
@@ -60,9 +75,9 @@ def stock_answers(cases):
 
 async def test_answers_equal_generate_alone_and_in_a_batch_and_encode_nothing_twice(model):
     cases = [
-        ([word("HELLO")], QUESTION),
+        ([word("STOP")], QUESTION),
         ([circle()], "Describe it."),
-        ([square(), word("A")], "Hm?"),
+        ([footage.plain("red"), word("EXIT")], "Hm?"),
     ]
     expected = list(stock_answers(cases))
     batch_sizes, batcher = [], model._backend.speaker._batcher
@@ -102,10 +117,8 @@ async def test_motion_is_no_news_but_a_new_word_or_light_is(model):
 async def test_a_change_that_comes_and_goes_within_a_clip_is_noticed(model):
     async with call(model) as session:
         await session.settle(*map(image, [circle()] * 3))
-        (remark,) = await session.settle(
-            Visual("video", clip([circle(), word("TAXI"), circle()], 1))
-        )
-    assert "TAXI" in remark
+        (remark,) = await session.settle(exact_clip(circle(), word("EXIT"), circle()))
+    assert "EXIT" in remark
 
 
 async def test_a_question_is_about_the_present_but_sees_the_recent_windows(model):
@@ -118,7 +131,7 @@ async def test_a_question_is_about_the_present_but_sees_the_recent_windows(model
 
 
 async def test_a_clip_is_seen_in_its_own_order(model):
-    words = Visual("video", clip([word("STOP"), word("EXIT")], fps=1))
+    words = exact_clip(word("STOP"), word("EXIT"))
     async with call(model) as session:
         (answer,) = await session.settle(words, Text("What is the first word shown?"))
     assert "STOP" in answer
@@ -169,8 +182,8 @@ async def test_on_cuda_it_reads_a_word_in_bfloat16():
 class TestThroughTheFleet:
     @pytest.fixture(scope="class")
     @classmethod
-    def url(cls, module_fleet):
-        module_fleet.worker("vision", "--model", CPU_DEFAULT)
+    def url(cls, module_fleet, half_size_smolvlm):
+        module_fleet.worker("vision", "--model", half_size_smolvlm, "--max-new-tokens", 16)
         return module_fleet.gateway().url
 
     async def test_it_reads_a_word_token_by_token_and_survives_bad_clips(self, url):
@@ -203,18 +216,18 @@ class TestThroughTheFleet:
     async def test_a_flood_of_new_scenes_is_skipped_and_the_answer_is_of_the_last(self, url):
         async def flood():
             for number in range(10_000):
-                await session.send_image(saved(word(str(number))))
+                await session.send_image(saved(word(str(number), (160, 90))))
                 await asyncio.sleep(0.05)
 
         async with connect(url) as session:
             async with running(flood()):
                 await session.reply()
             for _ in range(4):
-                await session.send_image(saved(word("LAST")))
+                await session.send_image(saved(word("STOP")))
             await session.send_text(QUESTION)
             await session.finish()
             events = Recorder([event async for event in session])
-        assert "LAST" in events.texts()[-1]
+        assert "STOP" in events.texts()[-1]
 
     def test_watch_answers_about_a_phone_video_and_remarks_on_a_played_one(self, url, tmp_path):
         lying = word("HELLO", (360, 640)).rotate(90, expand=True)
