@@ -1,11 +1,14 @@
 """Installed as users install it, into a new environment far from the checkout."""
 
+import importlib.metadata
 import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from duplexfleet.client import connect
 from tests.support.footage import clip, word
@@ -31,13 +34,38 @@ def repository_of_working_tree(folder):
     return folder
 
 
+def needed_by(distribution, extras, seen):
+    """All that it requires, however indirectly, as installed where the tests run."""
+    for needed in map(Requirement, distribution.requires or []):
+        applies = not needed.marker or any(
+            needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)
+        )
+        if applies and (key := (canonicalize_name(needed.name), *needed.extras)) not in seen:
+            seen.add(key)
+            yield (found := importlib.metadata.distribution(needed.name))
+            yield from needed_by(found, needed.extras, seen)
+
+
+def link_extra(home, extra):
+    """Links what the installed wheel declares, and no more: torch takes a minute to unpack."""
+    (site,) = home.glob("lib/*/site-packages")
+    installed = {
+        canonicalize_name(d.name): d for d in importlib.metadata.distributions(path=[site])
+    }
+    for needed in needed_by(installed["duplexfleet"], [extra], set()):
+        if canonicalize_name(needed.name) not in installed:
+            for name in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
+                if not (site / name).exists():
+                    (site / name).symlink_to(needed.locate_file(name))
+
+
 async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_path):
     source, home = repository_of_working_tree(tmp_path / "source"), tmp_path / "home"
     must(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
-    must(sys.executable, "-m", "venv", home)
-    pip, command = home / "bin" / "pip", home / "bin" / "duplexfleet"
-    install = [pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
+    must(sys.executable, "-m", "venv", "--without-pip", home)
+    pip, command = [sys.executable, "-m", "pip", "--python", home], home / "bin" / "duplexfleet"
+    install = [*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
     clip([word("HELLO")] * 4, path=home / "clip.mp4")
 
     def up(*kinds):
@@ -48,7 +76,7 @@ async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_pa
 
     try:
         must(*install, wheel)
-        assert "torch" not in must(pip, "list")
+        assert "torch" not in must(*pip, "list")
         (line,) = run("up", "vision", command=command, cwd=home).stderr.splitlines()
         assert "pip install '.[vision]'" in line
         with up() as launcher:
@@ -57,18 +85,20 @@ async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_pa
                 await session.finish()
                 assert await session.reply() == "no torch"
 
-        must(pip, "uninstall", "--yes", "duplexfleet")
+        must(*pip, "uninstall", "--yes", "duplexfleet")
         must(*install, f"duplexfleet @ git+file://localhost{source}")
         with up("video") as launcher:
             rendering = ["a lake", "--seconds", 0.5, "--url", url_of(launcher)]
             assert run("render", *rendering, command=command, cwd=home).returncode == 0
 
         must(*install, "--force-reinstall", "--no-deps", wheel)
-        must(*install, f"{wheel}[vision]")
+        link_extra(home, "vision")
+        # Only as a dry run, since pip would follow the links to replace a package.
+        assert "Would install" not in must(*pip, "install", "--dry-run", f"{wheel}[vision]")
         with up("vision") as launcher:
             asked = ["clip.mp4", "--ask", "What is written here?", "--url", url_of(launcher)]
             assert "HELLO" in run("watch", *asked, command=command, cwd=home).stdout.upper()
             launcher.signal(signal.SIGINT)
             assert launcher.wait() == 0
     finally:
-        shutil.rmtree(home)  # It is over a gigabyte.
+        shutil.rmtree(home)  # It is hundreds of megabytes.
