@@ -1,0 +1,50 @@
+"""What a recording holds. Names are the stored format: add fields with defaults; rename none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from duplexfleet.moments import Moment
+
+FORMAT = "duplexfleet-recording"
+VERSION = 1
+MANIFEST, EVENTS = "manifest.json", "events.jsonl"
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    id: str
+    name: str = ""
+    tenant: str = ""
+    model: str
+    kind: str = ""
+    opened_at_ms: int = 0
+    closed_at_ms: int | None = None  # `None` if it was still open.
+    error: str | None = None
+    moves: int = 0
+    late_frames: int = 0
+    dropped_frames: int = 0
+    is_cut_short: bool = False  # By the bound on a recording's size.
+
+
+@dataclass(frozen=True)
+class Recording:
+    manifest: Manifest
+    moments: Sequence[Moment]
+
+    @property
+    def reaches_the_end(self) -> bool:
+        return self.manifest.closed_at_ms is not None and not self.manifest.is_cut_short
+
+    @property
+    def flaws(self) -> list[str]:
+        """What whoever relies on it should know."""
+        missed = sum(moment.missed_entries for moment in self.moments)
+        flaws = {
+            "The session had not closed: this is its start.": self.manifest.closed_at_ms is None,
+            "The recording was cut short by --max-recording-bytes.": self.manifest.is_cut_short,
+            f"{missed} entries are missing: lost by Redis, or from a newer release.": missed > 0,
+        }
+        return [flaw for flaw, holds in flaws.items() if holds]

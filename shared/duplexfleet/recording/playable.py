@@ -1,0 +1,106 @@
+"""A recording's media as files that any player opens. They are copies: a replay reads none."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from duplexfleet.errors import FleetError
+from duplexfleet.events import (
+    Cancel,
+    Delta,
+    ResponseStarted,
+    SpeechStarted,
+    TruncateItem,
+    VideoChunk,
+    Visual,
+)
+from duplexfleet.formats import PCM_24K, AudioFormat
+from duplexfleet.media import audio
+from duplexfleet.media.audio_files import encode_wav
+from duplexfleet.moments import Ear, Moment
+
+MAX_TRACK_MS = 3_600_000
+
+_JITTER_MS = 100  # A player's buffer would hide a shorter pause.
+_SUFFIXES = {b"\xff\xd8\xff": "jpg", b"\x89PNG": "png", b"WEBP": "webp", b"\x1aE\xdf\xa3": "webm"}
+
+
+def playable_files(moments: Sequence[Moment]) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and bytes. No name holds any of a caller's text."""
+    yield from _tracks(moments)
+    chunks = []
+    for moment in moments:
+        match moment.event:
+            case Delta(content=VideoChunk(data=data)):
+                chunks.append(data)
+            case Visual(media=bytes() as media):
+                yield f"seen/{moment.seq:06}.{_suffix(media)}", media
+    if chunks:
+        yield "video.mp4", b"".join(chunks)
+
+
+def _suffix(media: bytes) -> str:
+    if media[4:8] == b"ftyp":
+        return "mp4"
+    return next((suffix for mark, suffix in _SUFFIXES.items() if mark in media[:12]), "bin")
+
+
+def _tracks(moments: Sequence[Moment]) -> Iterator[tuple[str, bytes]]:
+    """Both start with the session. Audio with no declared format is in neither."""
+    ear, caller, model = Ear(), _Track(), _Track()
+    was_interrupted = False
+    for moment in moments:
+        at_ms = moment.unix_ms - moments[0].unix_ms
+        match moment.event:
+            case Cancel() | SpeechStarted() | TruncateItem():
+                was_interrupted = True
+            case ResponseStarted() if was_interrupted:  # Else all that follows would be late.
+                model.cut(at_ms)
+                was_interrupted = False
+        if (sound := ear.audio_in(moment.event)) and sound.format:
+            with contextlib.suppress(FleetError):  # The worker refused these samples too.
+                (caller if moment.direction == "in" else model).add(at_ms, sound.data, sound.format)
+    for name, track in (("caller.wav", caller), ("model.wav", model)):
+        if pcm := track.finish():
+            yield name, encode_wav(pcm, PCM_24K.rate_hz)
+
+
+class _Track:
+    """Plays each piece when it arrives, or when the piece before it has ended."""
+
+    def __init__(self) -> None:
+        self._pcm = bytearray()
+        self._end_ms = 0.0
+        self._rate_hz = PCM_24K.rate_hz
+        self._resampler = audio.Resampler(self._rate_hz, PCM_24K.rate_hz)
+
+    def add(self, at_ms: float, data: bytes, layout: AudioFormat) -> None:
+        if (room_ms := MAX_TRACK_MS - max(at_ms, self._end_ms)) <= 0:
+            return
+        samples = audio.decode(data, layout)[: round(room_ms * layout.rate_hz / 1000)]
+        if at_ms > self._end_ms + _JITTER_MS or not self._end_ms:
+            self._seek(at_ms)
+        if layout.rate_hz != self._rate_hz:
+            self._flush()
+            self._rate_hz = layout.rate_hz
+            self._resampler = audio.Resampler(self._rate_hz, PCM_24K.rate_hz)
+        self._pcm += audio.encode(self._resampler.feed(samples), PCM_24K)
+        self._end_ms += 1000 * len(samples) / layout.rate_hz
+
+    def cut(self, at_ms: float) -> None:
+        """What would still be playing then is dropped."""
+        if at_ms < self._end_ms:
+            self._seek(at_ms)
+
+    def finish(self) -> bytes:
+        self._flush()
+        return bytes(self._pcm)
+
+    def _seek(self, at_ms: float) -> None:
+        self._flush()
+        self._end_ms = max(at_ms, 0)
+        size_bytes = round(self._end_ms * PCM_24K.rate_hz / 1000) * PCM_24K.frame_bytes
+        del self._pcm[size_bytes:]
+        self._pcm += bytes(size_bytes - len(self._pcm))
+
+    def _flush(self) -> None:
+        self._pcm += audio.encode(self._resampler.feed(audio.NO_SAMPLES, is_last=True), PCM_24K)
