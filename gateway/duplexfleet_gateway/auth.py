@@ -1,5 +1,7 @@
 """Who is calling: the operator, a tenant, or anyone at all while the fleet asks for nothing."""
 
+import asyncio
+import contextlib
 import hmac
 from collections.abc import Mapping
 
@@ -8,10 +10,11 @@ from starlette.requests import HTTPConnection
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane import tenants
 from duplexfleet.plane.admission import session_in
-from duplexfleet.plane.pipe import Pipe
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
 from duplexfleet.plane.tenants import OPERATOR, Caller
 from duplexfleet_gateway.settings import GatewaySettings
 
+_WATCH_S = 1.0
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."  # A browser cannot set headers on a WebSocket.
 
 
@@ -19,27 +22,31 @@ class Gate:
     """A fleet is open to anyone only while it has no token, and no API key has been made."""
 
     def __init__(self, settings: GatewaySettings, pipe: Pipe) -> None:
-        self._settings = settings
+        self.token = settings.auth_token.get_secret_value() if settings.auth_token else ""
+        self._origins = settings.allowed_origins
         self._pipe = pipe
-        self._has_seen_keys = False  # Remembered: a Redis that forgets must not open the fleet.
+        self._is_closed = bool(self.token)  # For good: a Redis that forgets must not open it.
+
+    async def watch_for_keys(self) -> None:
+        while not self._is_closed:
+            with contextlib.suppress(RedisUnavailableError):
+                await self._is_open()
+            await asyncio.sleep(_WATCH_S)
 
     async def caller_of(self, request: HTTPConnection) -> Caller | None:
         """Anything but the operator's token needs Redis, and raises if that is away."""
-        offers, token = _credentials_in(request), self._settings.auth_token
-        if token is not None and any(_equals(offer, token.get_secret_value()) for offer in offers):
+        offers = _credentials_in(request)
+        if self.token and any(_equals(offer, self.token) for offer in offers):
             return OPERATOR
+        # One of another form may be a dummy, which an SDK insists on.
+        if (offer := next(filter(tenants.is_ours, offers), None)) is None:
+            is_allowed = _is_allowed(request.headers, self._origins)
+            return OPERATOR if is_allowed and await self._is_open() else None
         resumed_session = session_in(request.query_params.get("resume_token", ""))
-        for offer in offers:
-            if caller := await tenants.identify(self._pipe, offer, resumed_session):
-                self._has_seen_keys |= caller.key is not None
-                return caller
-            if tenants.is_ours(offer):  # Any other may be a dummy, which an SDK insists on.
-                return None
-        if token is not None or not _is_allowed(request.headers, self._settings.allowed_origins):
-            return None
-        if not self._has_seen_keys and await tenants.has_keys(self._pipe):
-            self._has_seen_keys = True
-        return None if self._has_seen_keys else OPERATOR
+        caller = await tenants.identify(self._pipe, offer, self.token, resumed_session)
+        if caller and not (caller.key or self.token or await self._is_open()):
+            return None  # Its secret is from the time when anyone could mint one.
+        return caller
 
     async def key_holder(self, request: HTTPConnection) -> Caller:
         """For an HTTP route, where a client secret is not enough."""
@@ -48,6 +55,11 @@ class Gate:
             message = "this needs an API key or the operator's token, as `Authorization: Bearer`"
             raise FleetError(Code.UNAUTHORIZED, message)
         return caller
+
+    async def _is_open(self) -> bool:
+        if not self._is_closed and await tenants.has_keys(self._pipe):
+            self._is_closed = True
+        return not self._is_closed
 
 
 def _credentials_in(request: HTTPConnection) -> list[str]:

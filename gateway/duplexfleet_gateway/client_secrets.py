@@ -28,8 +28,9 @@ def routes(gateway: Gateway) -> APIRouter:
         session, expiry = _beta_parts(body) if is_beta else (body["session"], body["expires_after"])
         session = Value(dict(_fields_of(session)) | implied, session.path)
         change = session_change(session)
+        preset = msgspec.json.encode(session.raw)
         value, expires_at = await tenants.mint_secret(
-            gateway.link.control, caller, _life_s(expiry), msgspec.json.encode(session.raw)
+            gateway.link.control, caller, _life_s(expiry), preset, gateway.gate.token
         )
         described = OpenAIProtocol(new_id("sess"), is_beta).session(change.applied_to(Setup()))
         if "model" in described:

@@ -66,6 +66,7 @@ class Relay:
 
     def open(self, channel: GatewayChannel, opening: Open, token: str | None) -> None:
         exchange = self.exchange
+        self._activity.received(monotonic())  # It may have waited in line for minutes.
         exchange.inputs_received = self._connection.frames_received
         if token is not None:
             exchange.journal = Journal()

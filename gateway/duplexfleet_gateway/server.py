@@ -6,7 +6,7 @@ import logging
 from duplexfleet.limits import MIB, PING_S
 from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.serving import HttpServer, address_of, listen
-from duplexfleet.tasks import first_of
+from duplexfleet.tasks import first_of, running
 from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.gateway import Gateway
 from duplexfleet_gateway.settings import GatewaySettings
@@ -27,7 +27,11 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
         ws_ping_timeout=None,  # While we hold back a client's input we cannot see its pongs.
     )
     with listen(settings.host, settings.port) as listener:
-        async with gateway.link.connected(), asyncio.TaskGroup() as tasks:
+        async with (
+            gateway.link.connected(),
+            running(gateway.gate.watch_for_keys()),
+            asyncio.TaskGroup() as tasks,
+        ):
             settle_heap()
             shutdown.listen()
             log.info("listening on ws://%s", address_of(listener))

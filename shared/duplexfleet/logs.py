@@ -1,7 +1,7 @@
 """A process's log: text for people, or JSON for collectors.
 
-What may quote a caller stays out of JSON: the text of an exception within a session, and whatever
-is given as `extra={"detail": ...}`.
+What may quote a caller stays out of JSON: the text of an exception, and whatever is given as
+ `extra={"detail": ...}`.
 """
 
 import contextlib
@@ -63,6 +63,6 @@ class _Json(logging.Formatter):
             **subject,
         }
         if record.exc_info and (error := record.exc_info[1]) is not None:
-            line["error"] = type(error).__name__ if subject else repr(error)
+            line["error"] = type(error).__name__
             line["stack"] = "".join(traceback.format_tb(error.__traceback__))
         return json.dumps(line)

@@ -22,10 +22,12 @@ class Shutdown:
     """SIGTERM starts a drain. SIGINT, SIGHUP or a second signal ends it at once."""
 
     def __init__(self) -> None:
+        self.is_listening = False
         self.requested = asyncio.Event()
         self.urgent = asyncio.Event()
 
     def listen(self) -> None:
+        self.is_listening = True
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.request, False)
         loop.add_signal_handler(signal.SIGINT, self.request, True)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import time
 import types
 
 from duplexfleet import events
@@ -31,3 +32,12 @@ async def test_a_terminal_event_that_was_stuck_when_the_session_ended_is_sent_on
     relay = Relay(connection, RealtimeDialect("audio"), GatewaySettings(), stop)
     await relay.close(await relay.run(channel), admitted=True)
     assert sent == ["response.created", "response.done", "error", 1012]
+
+
+def test_time_in_line_does_not_count_against_the_opening(monkeypatch):
+    connection, settings = types.SimpleNamespace(frames_received=0), GatewaySettings()
+    relay = Relay(connection, RealtimeDialect("audio"), settings, asyncio.Event())
+    admitted_at = time.monotonic() + 100
+    monkeypatch.setattr("duplexfleet_gateway.relay.monotonic", lambda: admitted_at)
+    relay.open(types.SimpleNamespace(post=lambda *_, **__: None), None, None)
+    assert relay._activity.overdue(admitted_at + 1) is None

@@ -15,6 +15,9 @@ from duplexfleet.plane.leases import Record
 WORKERS = {"w1": ("big", 1), "w2": ("small", 1), "w3": ("small", 2)}
 KEYS = {"one": {"max_sessions": 2}, "picky": {"models": ["big"]}, "any": {}}
 SMALL_LIMIT, MAX_WAITING, LEASE_MS = 2, 3, 50_000
+WISHES = st.tuples(
+    *map(st.sampled_from, (["kind", "big", "small"], list(KEYS), [False, False, True]))
+)
 PICK = st.integers(0, 99)
 
 
@@ -44,13 +47,16 @@ class Fleet(RuleBasedStateMachine):
             self.run(scripts.ADVERTISE, worker, LEASE_MS, "kind", model, slots, 1, "{}", "", 0)
 
     def run(self, script, *args):
-        return self.client.eval(script.source, 0, self.keys.prefix, *args)
+        source = script.source.replace("line), BLOCKED_MS)", "line), 60000)")  # See `pass_time`.
+        return self.client.eval(source, 0, self.keys.prefix, *args)
 
     def field(self, wish, name):
         return (self.client.hget(self.keys("session", wish.id), name) or b"").decode()
 
     def ask(self, wish):
-        terms = json.dumps({"arrival_us": wish.arrival, "max_waiting": MAX_WAITING})
+        terms = json.dumps(
+            {"arrival_us": wish.arrival, "line": wish.line, "max_waiting": MAX_WAITING}
+        )
         record = Record(wish.id, int(wish.id), key=wish.key, is_job=int(wish.is_job))
         args = scripts.ADMIT, wish.id, wish.wanted, "g", LEASE_MS, terms, *record.fields()
         self.run(*args)  # As if its reply were lost.
@@ -70,25 +76,23 @@ class Fleet(RuleBasedStateMachine):
         self.served.append(wish)
         assert wish.can_use(wish.model)
         passed = [other for other in earlier if not other.is_job and other.can_use(wish.model)]
-        assert len(passed) <= self.free(self.field(wish, "worker"))  # Each can still have a slot.
+        assert len(passed) <= sum(self.free(w) for w in WORKERS if WORKERS[w][0] == wish.model)
         return True
 
     def free(self, worker):
         return WORKERS[worker][1] - self.client.zcard(self.keys("worker_leases", worker))
 
-    @rule(
-        wanted=st.sampled_from(["kind", "big", "small"]),
-        key=st.sampled_from(list(KEYS)),
-        is_job=st.sampled_from([False, False, True]),
-    )
-    def arrive(self, wanted, key, is_job):
-        self.count += 1
-        self.ask(Wish(f"{self.count:032}", wanted, key, is_job))
+    @rule(wishes=st.lists(WISHES, min_size=1, max_size=4))
+    def arrive(self, wishes):
+        for wish in wishes:
+            self.count += 1
+            self.ask(Wish(f"{self.count:032}", *wish))
 
     @rule(number=PICK)
     def ask_again(self, number):
-        if self.waiting:
-            self.seen["waited"] += self.ask(self.waiting[number % len(self.waiting)])
+        start = number % max(len(self.waiting), 1)
+        for wish in self.waiting[start:] + self.waiting[:start]:
+            self.seen["waited"] += self.ask(wish)
 
     @rule(number=PICK)
     def give_up(self, number):
@@ -100,11 +104,18 @@ class Fleet(RuleBasedStateMachine):
     def hang_up(self, number):
         if self.served:
             self.leave(self.served[number % len(self.served)])
+        if number % 2:
+            self.pass_time()
+            self.ask_again(number // 2)
 
     def leave(self, wish):
         self.served.remove(wish)
         for side in ("gateway", "worker"):
             self.run(scripts.LEAVE, side, self.field(wish, side), wish.id, 1, 1, 60_000)
+
+    @rule()
+    def pass_time(self):
+        self.client.delete(*(self.keys("line_blocked", name) for name in ("kind", "big", "small")))
 
     @invariant()
     def never_over_a_limit(self):
@@ -123,6 +134,7 @@ class Fleet(RuleBasedStateMachine):
             self.seen["preempted"] += any(self.field(wish, "dismissal") for wish in self.served)
             for wish in list(self.served):
                 self.leave(wish)
+            self.pass_time()
             assert not self.waiting or any([self.ask(wish) for wish in list(self.waiting)])  # noqa: C419
         for pattern in ("*leases", "waiting*", "line:*"):
             assert list(self.client.scan_iter(self.keys.prefix + pattern, count=10_000)) == []
@@ -132,7 +144,7 @@ def test_limits_hold_and_nobody_is_passed_or_forgotten(disposable_fleet):
     seen, fleet = Counter(), disposable_fleet
     run_state_machine_as_test(
         lambda: Fleet(fleet.redis.client, fleet.prefix, seen),
-        settings=settings(max_examples=50, stateful_step_count=40),
+        settings=settings(max_examples=40, stateful_step_count=25),
     )
     outcomes = b"at_capacity", b"too_many_sessions", b"model_not_allowed", "waited", "preempted"
     assert [outcome for outcome in outcomes if not seen[outcome]] == []

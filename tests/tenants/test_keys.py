@@ -40,8 +40,8 @@ def sdk(gateway, key):
     return openai.OpenAI(base_url=base_url, api_key=key, max_retries=0, http_client=client)
 
 
-def everything_in(fleet):
-    return b"".join(key.encode() + (fleet.redis.client.dump(key) or b"") for key in fleet.keys("*"))
+def secrets_in(fleet):
+    return b"".join(key.encode() + fleet.redis.client.get(key) for key in fleet.keys("secret:*"))
 
 
 async def test_a_key_is_made_listed_used_and_revoked(module_fleet, gateways):
@@ -81,8 +81,15 @@ async def test_the_first_key_closes_an_open_fleet_for_good(fleet):
     gateway = fleet.gateway()
     assert await outcome(gateway, "sk-a-dummy") == "admitted"
     assert await outcome(gateway, f"ek_{'0' * 48}") == 403
+    secret = post(gateway, b"").json()["value"]
+    assert await outcome(gateway, secret) == "admitted"
+    assert await outcome(fleet.gateway("--auth-token", TOKEN), secret) == 403
     key = await new_key(fleet, "first")
-    assert [await outcome(gateway, offer) for offer in (None, key)] == [403, "admitted"]
+    assert [await outcome(gateway, offer) for offer in (secret, None, key)] == [
+        403,
+        403,
+        "admitted",
+    ]
     fleet.redis.client.delete(f"{fleet.prefix}:v1:keys")  # As when Redis restarts empty.
     assert [await outcome(gateway, offer) for offer in (None, key)] == [403, 403]
 
@@ -158,6 +165,19 @@ async def test_usage_adds_up_over_a_tenants_keys_and_routes(module_fleet, gatewa
     }
 
 
+async def test_a_kick_frees_a_slot_that_is_held_for_a_resume(module_fleet, gateways):
+    key = await new_key(module_fleet, "gone")
+    async with call(gateways[0], ECHO, bearing(key), model="echo", session_id="h", resume=1) as w:
+        await w.until("session.created")
+        w.abort()
+    client, prefix = module_fleet.redis.client, f"{module_fleet.prefix}:v1"
+    session = f"{prefix}:session:{client.get(f'{prefix}:name:gone/h').decode()}"
+    await eventually(lambda: int(client.hget(session, "gateway_until")) < time.time() * 1000)
+    module_fleet.command("keys", "revoke", key, "--kick")
+    assert client.hget(session, "hold_ms") == b"0"
+    await eventually(lambda: client.hget(session, "worker_until") == b"0")
+
+
 # Client secrets.
 
 
@@ -177,7 +197,8 @@ async def test_the_sdk_mints_a_secret_that_carries_its_settings(module_fleet, ga
         secret = described.client_secret
     assert described.instructions == "Be brief."
     assert now + 119 <= secret.expires_at <= time.time() + 120
-    assert secret.value.encode() not in everything_in(module_fleet)
+    stored = secrets_in(module_fleet)
+    assert (b"Be brief." in stored, secret.value[3:].encode() in stored) == (True, False)
     for gateway in gateways:
         async with sdk_call(gateway, flavour, key=secret.value) as caller:
             assert caller.greeting.session.instructions == "Be brief."
@@ -288,3 +309,6 @@ def test_a_keys_secrets_are_bounded(module_fleet, gateways):
     where = f"{module_fleet.prefix}:v1:key:{tenants.key_id_in(key)}:secrets"
     module_fleet.redis.client.zadd(where, issued)
     assert [post(gateways[0], b"", key=key).status_code for _ in range(2)] == [200, 429]
+    module_fleet.redis.client.zremrangebyrank(where, 0, 9000)
+    large = json.dumps({"session": {"padding": " " * 100_000}})
+    assert [post(gateways[0], body, key=key).status_code for body in (large, b"")] == [429, 200]

@@ -15,7 +15,7 @@ from duplexfleet.plane.leases import GATEWAY_SIDE
 from duplexfleet.plane.link import Link
 from duplexfleet.settings import PlaneSettings
 from tests.support.duplex import MIRROR, call
-from tests.support.processes import QUICK
+from tests.support.processes import PROBE, QUICK
 from tests.support.realtime import plain_call
 from tests.support.tenants import MUTE, bearing, new_key, outcome, scrape
 from tests.support.video import ROUTE, SMALL
@@ -132,18 +132,47 @@ async def test_a_wait_has_an_end_and_counts_against_the_key(fleet):
 
 
 async def test_a_call_that_lost_its_worker_goes_before_the_line(fleet):
-    first = fleet.worker("echo", "--slots", 1, *QUICK)
     gateway = fleet.gateway("--max-waiting", 9)
     async with contextlib.AsyncExitStack() as held:
-        orphan = await held.enter_async_context(dial(gateway, model="echo"))
-        waiter = await in_line(held, gateway, 1)
+        orphan, waiter = [await in_line(held, gateway, position) for position in (1, 2)]
+        first = fleet.worker("echo", "--slots", 1, *QUICK)
+        await orphan.until("session.created")
         first.signal(signal.SIGKILL)
         await until_waiting(gateway, "echo", 2)
         fleet.worker("echo", "--slots", 1, wait=False)
         await orphan.say("still here")
         assert spoken(await orphan.finish()) == "still here"
-        assert 2 in [event.get("position") for event in await waiter.until("session.created")]
+        await waiter.until("session.created")
     assert (await scrape(gateway.url))["failovers_total", "echo"] == 1
+
+
+async def test_a_drained_call_keeps_its_new_slot_while_its_reply_ends(fleet):
+    first = fleet.worker(*PROBE, "--slots", 1)
+    gateway = fleet.gateway("--max-waiting", 9)
+    async with contextlib.AsyncExitStack() as held:
+        caller = await held.enter_async_context(dial(gateway, model="probe"))
+        await caller.say("pause")
+        await caller.until("response.delta")
+        await in_line(held, gateway, 1, model="probe")
+        first.signal(signal.SIGTERM)
+        await until_waiting(gateway, "probe", 2)
+        fleet.worker(*PROBE, "--slots", 1, wait=False)
+        assert (await caller.until("response.cancelled"))[-1]["reason"] == "moved"
+        assert await caller.ask("count 1") == "0 "
+
+
+async def test_a_raised_limit_that_redis_loses_ends_no_older_call(fleet):
+    fleet.worker("echo")
+    old, new = (fleet.gateway("--max-sessions", 1, "--lease-ttl", 20) for _ in range(2))
+    async with dial(old, model="echo") as older:
+        fleet.redis.client.hset(f"{fleet.prefix}:v1:limits", "max_sessions", 5)
+        async with dial(new, model="echo"):
+            old.signal(signal.SIGSTOP)
+            fleet.redis.client.delete(*fleet.keys())
+            await eventually(lambda: fleet.keys("leases"))
+            old.signal(signal.SIGCONT)
+            await older.say("still here")
+            assert spoken(await older.finish()) == "still here"
 
 
 async def test_a_job_gives_way_to_a_caller_and_waits_behind_it(fleet):

@@ -38,14 +38,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 async def _run_then_exit(kind: kinds.Kind, settings: WorkerSettings) -> NoReturn:
-    status = 1
+    status, shutdown = 1, Shutdown()
     try:
-        await run_worker(kind.name, kind.model_type, kind.settings, settings, Shutdown())
+        await run_worker(kind.name, kind.model_type, kind.settings, settings, shutdown)
         status = 0
     except SetupError as error:
         print(f"duplexfleet worker: {error}", file=sys.stderr)
-    except Exception:
-        log.exception("the worker failed")
+    except Exception as error:
+        # Before it has served anyone, the error cannot quote a caller.
+        log.exception("the worker failed%s", "" if shutdown.is_listening else f" to start: {error}")
     # A normal exit would wait for every thread, and so for ever for a model that is stuck.
     sys.stdout.flush()
     sys.stderr.flush()

@@ -86,7 +86,7 @@ class _Place:
     refusal: FleetError  # If it gives up.
     position: int  # 0 outside the waiting line.
     arrival_us: str
-    line: bytes
+    line: str
 
 
 async def admit(
@@ -109,7 +109,7 @@ async def admit(
             pause_s = _POLL_S_PER_PLACE * max(outcome.position, 1)
             await asyncio.sleep(link.beat_s / 2 if request.is_job else min(pause_s, link.beat_s))
             with contextlib.suppress(RedisUnavailableError):
-                outcome = await _ask(link, request, session, outcome.arrival_us)
+                outcome = await _ask(link, request, session, outcome)
             if isinstance(outcome, _Place) and time.monotonic() >= give_up_at:
                 raise outcome.refusal
         return outcome
@@ -131,10 +131,11 @@ async def readmit(link: Link[Any, Any], token: ResumeToken, attempt: int = 0) ->
 
 
 async def _ask(
-    link: Link[Any, Any], request: Request, session: str, arrival_us: str = ""
+    link: Link[Any, Any], request: Request, session: str, place: _Place | None = None
 ) -> Lease | _Place:
     terms = {
-        "arrival_us": arrival_us,
+        "arrival_us": place.arrival_us if place else "",
+        "line": place.line if place else "",
         "is_settling": link.is_settling,
         "max_waiting": request.max_waiting,
         "max_recordings": request.recording.max_recordings if request.recording else 0,
@@ -147,7 +148,8 @@ async def _ask(
         case [b"admitted", fields]:
             return Lease(session, _FIRST_FENCE, record=Record.of(fields))
         case [b"waiting", verdict, position, arrival, line]:
-            return _Place(_refusal(link, verdict, request.model), position, arrival.decode(), line)
+            refusal = _refusal(link, verdict, request.model)
+            return _Place(refusal, position, arrival.decode(), line.decode())
     raise _refusal(link, reply[0], request.model)
 
 

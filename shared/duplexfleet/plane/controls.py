@@ -29,5 +29,6 @@ async def kick(pipe: Pipe, session: str) -> bool:
 
 
 async def sessions_of_key(pipe: Pipe, key_id: str) -> list[str]:
-    members = await pipe.command("ZRANGE", pipe.keys("key_leases", key_id), 0, -1)
+    """Neither its jobs nor its callers in line."""
+    members = await pipe.command("ZINTER", 2, pipe.keys("key_leases", key_id), pipe.keys("leases"))
     return [member.decode() for member in members]

@@ -14,11 +14,13 @@ import msgspec
 from msgspec import Struct, structs
 
 from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MIB
 from duplexfleet.plane import scripts
 from duplexfleet.plane.pipe import Pipe
 
 VERSION = 1
 MAX_SECRETS_PER_KEY = 10_000
+_SECRET_BYTES_PER_KEY = 32 * MIB
 
 _KEY = re.compile(r"dfk_([0-9a-f]{12})_[0-9a-f]{48}")
 _SECRET = re.compile(r"ek_[0-9a-f]{48}")
@@ -114,39 +116,45 @@ def key_id_in(text: str) -> str | None:
 
 
 async def mint_secret(
-    pipe: Pipe, caller: Caller, life_s: int, session_json: bytes
+    pipe: Pipe, caller: Caller, life_s: int, session_json: bytes, operator_token: str
 ) -> tuple[str, int]:
-    """Return its text, and when it expires in seconds since the epoch."""
+    """Return its text, and when it expires in seconds since the epoch.
+
+    One that belongs to no key is hashed with the operator's token, and so dies with that token.
+    """
     text, key_id = f"ek_{secrets.token_hex(24)}", caller.key.id if caller.key else ""
     stored = msgspec.msgpack.encode(_Secret(VERSION, key_id, session_json))
-    args = _digest(text), stored, key_id, life_s * 1000, MAX_SECRETS_PER_KEY
-    if not (expires_at_ms := await pipe.script(scripts.MINT, *args)):
-        message = f"this key is at its limit of {MAX_SECRETS_PER_KEY} unexpired client secrets"
+    digest = _digest(text if key_id else text + operator_token)
+    limit = min(MAX_SECRETS_PER_KEY, _SECRET_BYTES_PER_KEY // len(stored))
+    expires_at_ms = await pipe.script(scripts.MINT, digest, stored, key_id, life_s * 1000, limit)
+    if not expires_at_ms:
+        message = f"this key is at its limit of {limit} unexpired client secrets of this size"
         raise FleetError(Code.RATE_LIMITED, message)
     return text, expires_at_ms // 1000
 
 
-async def identify(pipe: Pipe, credential: str, resumed_session: str = "") -> Caller | None:
+async def identify(
+    pipe: Pipe, credential: str, operator_token: str = "", resumed_session: str = ""
+) -> Caller | None:
     """A secret that has expired is still good for resuming the session that it opened."""
+    digest = _digest(credential)
     if key_id := key_id_in(credential):
         key = await find_key(pipe, key_id)
-        return Caller(key) if key and hmac.compare_digest(key.digest, _digest(credential)) else None
+        return Caller(key) if key and hmac.compare_digest(key.digest, digest) else None
     if not _SECRET.fullmatch(credential):
         return None
-    digest = _digest(credential)
-    secret = None
+    if (secret := await _find_secret(pipe, digest, resumed_session)) and secret.key:
+        key = await find_key(pipe, secret.key)
+        return Caller(key, digest, secret.session_json) if key else None
+    digest = _digest(credential + operator_token)
+    secret = await _find_secret(pipe, digest, resumed_session)
+    return Caller(None, digest, secret.session_json) if secret and not secret.key else None
+
+
+async def _find_secret(pipe: Pipe, digest: str, resumed_session: str) -> _Secret | None:
     if stored := await pipe.command("GET", pipe.keys("secret", digest)):
-        secret = msgspec.msgpack.decode(stored, type=_Secret)
-    elif resumed_session:
-        secret = await _opener_of(pipe, resumed_session, digest)
-    if secret is None:
-        return None
-    key = await find_key(pipe, secret.key) if secret.key else None
-    return Caller(key, digest, secret.session_json) if key or not secret.key else None
-
-
-async def _opener_of(pipe: Pipe, session: str, digest: str) -> _Secret | None:
-    fields = pipe.keys("session", session), "secret_digest", "key"
+        return msgspec.msgpack.decode(stored, type=_Secret)
+    fields = pipe.keys("session", resumed_session), "secret_digest", "key"
     opener, key_id = await pipe.command("HMGET", *fields)
     return _Secret(VERSION, (key_id or b"").decode(), b"") if opener == digest.encode() else None
 

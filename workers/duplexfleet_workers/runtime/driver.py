@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from concurrent.futures import Executor
 from typing import TypeVar
@@ -54,6 +55,7 @@ class Driver:
         self._outlet = ChannelOutlet(channel, self.tally)
         self._session: Session | None = None
         self._adapter: Adapter | None = None
+        self._log_context = contextvars.Context()
         self._opening = b""
         self._handled_seq = 0
         self._cancels_answered = 0
@@ -61,6 +63,7 @@ class Driver:
     async def run(self, stop: asyncio.Event) -> None:
         """Returns only when nothing of the session is running any more."""
         channel = self._channel
+        self._log_context = contextvars.copy_context()  # For what the link's task calls.
 
         async def on(event: asyncio.Event, error: Error | None) -> Error | None:
             await event.wait()
@@ -193,7 +196,7 @@ class Driver:
             parts = snapshots.parts_of(self._opening, state, adapter.checkpoint())
         except Exception as error:
             self._channel.keep_checkpoints(None)
-            session.fail(error, "the checkpoint failed")
+            self._log_context.run(session.fail, error, "the checkpoint failed")
             return {}, 0
         return self._channel.writer.checkpoints.changes_to(parts), self._handled_seq
 
@@ -203,7 +206,7 @@ class Driver:
             try:
                 self._cancels_answered += self._session.cancel_responses("client", event.index)
             except Exception as error:  # This is the link's task, which serves every session.
-                self._session.fail(error, "cancelling failed")
+                self._log_context.run(self._session.fail, error, "cancelling failed")
 
     async def _run_adapter(self, session: Session, adapter: Adapter) -> Error | None:
         try:

@@ -103,9 +103,8 @@ class Worker:
             if is_stuck and not was_stuck:
                 log.error("a step has run for %g s: giving up all sessions", self._step_timeout_s)
             was_stuck = is_stuck
-            told_to_drain = (
-                self._draining.is_set()
-            )  # Once Redis has heard that, no more offers come.
+            # Once Redis has heard that, no more offers come.
+            told_to_drain = self._draining.is_set()
             if not is_stuck:
                 with contextlib.suppress(RedisUnavailableError):
                     taken = await self._claim(taken)

@@ -1,12 +1,14 @@
 -- Place a new session on a worker, or in line, or say why not. Capacity is counted from unexpired
 -- leases. `terms` is JSON, and the arguments after it are the fields of the session's record.
 -- Returns {'admitted', the session's fields}, {'waiting', error code if it gives up, position,
--- arrival, line} or {error code}. A position of 0 is a short wait, for a job to give way.
+-- arrival, line} or {error code}.
 
 local id, wanted, gateway, lease_ms = unpack(ARGV, 2, 5)
 local terms, record = cjson.decode(ARGV[6]), {}
 for i = 7, #ARGV, 2 do record[ARGV[i]] = ARGV[i + 1] end
-local FIRST_FENCE, RATE_WINDOW_MS = 1, 60000
+local FIRST_FENCE, RATE_WINDOW_MS, BLOCKED_MS = 1, 60000, 100
+local AFTER_EVERYONE_US = 2 ^ 53
+local NOT_IN_LINE = 0 -- The position of a job, and of a caller who only waits for one to give way.
 
 local function admitted() return { 'admitted', redis.call('HGETALL', session_key(id)) } end
 if redis.call('EXISTS', session_key(id)) == 1 then return admitted() end
@@ -49,14 +51,40 @@ if holder then
   end
 end
 
--- The workers that could serve it, and the line in which it would wait for them.
+-- Waiting.
+
+local function limit(name) return tonumber(redis.call('HGET', limits_key(), name)) end
+local max_waiting = limit('max_waiting') or terms.max_waiting
+local arrival_us = has_waited and tonumber(terms.arrival_us) or clock[1] * 1000000 + clock[2]
+local line = has_waited and terms.line or wanted
+
+local function wait(refusal, position)
+  if record.is_job then
+    enter(waiting_jobs_key(), id .. line, now + lease_ms)
+  else
+    join_line(id, line, arrival_us, now + lease_ms)
+    if record.key then enter(key_leases_key(record.key), id, now + lease_ms) end
+  end
+  return { 'waiting', refusal, position, string.format('%.0f', arrival_us), line }
+end
+
+-- Looking at every worker is costly. If a caller ahead has just found no slot, neither would this.
+sweep_lines()
+local ahead_in_line = callers_before({ [line] = true }, arrival_us)
+local blocked_us, blocked_by, ahead_in_others = unpack(
+  redis.call('HMGET', line_blocked_key(line), 'arrival_us', 'refusal', 'ahead_in_others'))
+if has_waited and max_waiting > 0 and blocked_us and tonumber(blocked_us) <= arrival_us then
+  return wait(blocked_by, record.is_job and NOT_IN_LINE or ahead_in_others + ahead_in_line + 1)
+end
+
+-- The workers that could serve it.
 
 local workers = workers_that(function(worker)
   return worker.names[wanted] and is_allowed(worker.model, worker.kind)
 end)
-local kind, line = kind_of(wanted) or workers[1] and workers[1].kind, wanted
+local kind = kind_of(wanted) or workers[1] and workers[1].kind
 if not kind then return { 'model_not_found' } end
-if not is_allowed(wanted, kind) then -- It may still use some model of the kind that it names.
+if not is_allowed(wanted, kind) and not has_waited then -- Some model of that kind may be allowed.
   line = workers[1] and workers[1].model
   for _, name in ipairs(key.models) do
     if not line and wanted == kind and kind_of(name) == kind then line = name end
@@ -64,48 +92,52 @@ if not is_allowed(wanted, kind) then -- It may still use some model of the kind 
   if not line then return { 'model_not_allowed' } end
 end
 
-local function limit(name) return tonumber(redis.call('HGET', limits_key(), name)) end
+-- For each of their models: the room under the limits, the free slots, and who comes first.
+
 local function room_under(bound, places)
   return bound and not record.is_job and bound - count_unexpired(places) or math.huge
 end
 
 local fleet_room = room_under(limit('max_sessions') or tonumber(record.max_sessions), leases_key())
-local arrival_us = has_waited and tonumber(terms.arrival_us) or clock[1] * 1000000 + clock[2]
-local is_limited, within_limits, least_ahead = record.key_sessions, {}, math.huge
-sweep_lines()
-local has_lines = redis.call('EXISTS', waiting_key()) == 1
+local pools, within_limits, is_limited, ahead = {}, {}, record.key_sessions, nil
 for _, worker in ipairs(workers) do
-  local model_limit = limit('model:' .. worker.model) or limit('model:' .. worker.kind)
-  local room = math.min(fleet_room, room_under(model_limit, model_leases_key(worker.model)))
-  worker.ahead = has_lines and callers_before(worker.names, record.is_job and 2 ^ 53 or arrival_us) or 0
-  is_limited = is_limited or room < math.huge
-  least_ahead = math.min(least_ahead, worker.ahead)
-  if room > worker.ahead then within_limits[#within_limits + 1] = worker end
+  if not pools[worker.model] then
+    local model_limit = limit('model:' .. worker.model) or limit('model:' .. worker.kind)
+    pools[worker.model] = { free = 0,
+      room = math.min(fleet_room, room_under(model_limit, model_leases_key(worker.model))),
+      ahead = callers_before(worker.names, record.is_job and AFTER_EVERYONE_US or arrival_us) }
+  end
+  local pool = pools[worker.model]
+  pool.free = pool.free + worker.free
+  is_limited, ahead = is_limited or pool.room < math.huge, math.min(ahead or pool.ahead, pool.ahead)
+  if pool.room > pool.ahead then within_limits[#within_limits + 1] = worker end
 end
 -- Other gateways' sessions may not count again yet.
 if is_limited and terms.is_settling then return { 'redis_unavailable' } end
 
-local worker = least_loaded(within_limits, function(worker) return worker.free > worker.ahead end)
+local worker = least_loaded(within_limits, function(worker)
+  return pools[worker.model].free > pools[worker.model].ahead
+end)
 if not worker then
-  local refusal, expiry = #workers > 0 and 'at_capacity' or 'no_worker', now + lease_ms
-  local function waiting(position)
-    return { 'waiting', refusal, position, string.format('%.0f', arrival_us), line }
-  end
-  if record.is_job then
-    enter(waiting_jobs_key(), id .. line, expiry)
-    return waiting(0)
-  end
-  local ahead = #workers > 0 and least_ahead or callers_before({ [line] = true }, arrival_us)
+  local refusal = #workers > 0 and 'at_capacity' or 'no_worker'
+  if record.is_job then return wait(refusal, NOT_IN_LINE) end
+  ahead_in_line = callers_before({ [line] = true }, arrival_us)
+  ahead = ahead or ahead_in_line
   local has_a_slot_coming = #within_limits > 0 and make_way(within_limits, ahead + 1)
   publish()
-  local max_waiting = limit('max_waiting') or terms.max_waiting
-  local may_wait = max_waiting > 0 and (has_waited
-    or redis.call('ZSCORE', line_key(line), id) or redis.call('ZCARD', waiting_key()) < max_waiting)
-  if not (may_wait or has_a_slot_coming) then return { refusal } end
-  join_line(id, line, arrival_us, expiry)
-  if record.key then enter(key_leases_key(record.key), id, expiry) end
-  return waiting(may_wait and ahead + 1 or 0)
+  local is_in_line = has_waited or redis.call('ZSCORE', line_key(line), id)
+  if max_waiting == 0 or not is_in_line and redis.call('ZCARD', waiting_key()) >= max_waiting then
+    return has_a_slot_coming and wait(refusal, NOT_IN_LINE) or { refusal }
+  end
+  if has_waited and not has_a_slot_coming then
+    redis.call('HSET', line_blocked_key(line), 'arrival_us', terms.arrival_us, 'refusal', refusal,
+      'ahead_in_others', ahead - ahead_in_line)
+    redis.call('PEXPIRE', line_blocked_key(line), BLOCKED_MS)
+  end
+  return wait(refusal, ahead + 1)
 end
+
+-- It has a slot.
 
 -- The oldest recording of a closed session makes room. With none, this one is not recorded.
 local function has_room_to_record()

@@ -14,7 +14,7 @@ end
 -- A job counts towards no limit: it only borrows a slot.
 local function places_of(session)
   if session.is_job then return {} end
-  local places = { { key = leases_key(), limit = session.max_sessions, override = 'max_sessions' } }
+  local places = { { key = leases_key(), limit = session.max_sessions, may_be_lifted = true } }
   if session.model then places[#places + 1] = { key = model_leases_key(session.model) } end
   if session.key then
     places[#places + 1] = { key = key_leases_key(session.key), limit = session.key_sessions }
@@ -22,12 +22,16 @@ local function places_of(session)
   return places
 end
 
+local function is_fleet_limit_lifted()
+  return redis.call('HEXISTS', limits_key(), 'max_sessions') + redis.call('EXISTS', lifted_key()) > 0
+end
+
 -- Renew a session's places, or take them again. A limit set at run time stops only new sessions.
 local function take_places(id, session, expiry)
   local places = places_of(session)
   for _, place in ipairs(places) do
     if not has_room(place.key, id, place.limit)
-      and not (place.override and redis.call('HGET', limits_key(), place.override)) then
+      and not (place.may_be_lifted and is_fleet_limit_lifted()) then
       return false
     end
   end
@@ -66,11 +70,12 @@ local function workers_that(suits)
   return workers
 end
 
--- `has_place` must refuse a worker that has no free slot.
-local function least_loaded(workers, has_place)
+-- Of those that have a free slot, and that `suits` if it is given.
+local function least_loaded(workers, suits)
   local best
   for _, worker in ipairs(workers) do
-    if (not best or worker.free / worker.slots > best.free / best.slots) and has_place(worker) then
+    if worker.free > 0 and (not best or worker.free / worker.slots > best.free / best.slots)
+      and (not suits or suits(worker)) then
       best = worker
     end
   end
@@ -90,6 +95,7 @@ local function make_way(workers, needed)
   for _, worker in ipairs(workers) do
     suitable[worker.id], needed = true, needed - worker.free
   end
+  if needed <= 0 then return true end
   for _, id in ipairs(redis.call('ZRANGE', job_sessions_key(), now + 1, '+inf', 'BYSCORE')) do
     local job = read_session(id)
     if suitable[job.worker] and is_future(redis.call('ZSCORE', worker_leases_key(job.worker), id)) then

@@ -8,7 +8,7 @@ local function kind_of(name) return redis.call('HGET', kinds_key(), name) or BUI
 local function leave_line(id, name)
   redis.call('ZREM', waiting_key(), id .. name)
   redis.call('ZREM', waiting_jobs_key(), id .. name)
-  redis.call('ZREM', line_key(name), id)
+  if redis.call('ZREM', line_key(name), id) == 1 then redis.call('DEL', line_blocked_key(name)) end
 end
 
 local function join_line(id, name, arrival_us, expiry)

@@ -7,7 +7,7 @@
 
 local side, process, id, fence, received, is_dry = unpack(ARGV, 2)
 local SOLO_TRIAL, LONGEST_TRIAL_MS = 2, 150000
-local IN_LINE_MS = 1000 -- It asks several times as often.
+local ASKS_AGAIN_MS, REPLY_ENDS_MS = 1000, 8000 -- For as long, a slot is kept from newcomers.
 local session = read_session(id)
 local is_recovery = side == 'gateway'
 
@@ -33,20 +33,26 @@ local function serves(worker)
   return worker.model == session.model and (is_recovery or worker.id ~= process)
 end
 
-local workers = workers_that(serves)
-local worker = least_loaded(workers, function(worker) return worker.free > 0 and can_judge(worker) end)
-if not worker then
-  if least_loaded(workers, function(worker) return worker.free > 0 end) then return 'under_way' end
-  if session.is_job then return 'no_slot' end
-  -- Its opening counts as its arrival, so the next slot is not a newcomer's.
-  local arrival_us = (tonumber(session.opened_at) or 0) * 1000
+-- As microseconds, its opening in milliseconds is before the arrival of every newcomer.
+local function wait_ahead_of_all(for_ms)
+  local arrival_us = tonumber(session.opened_at) or 0
   sweep_lines()
-  join_line(id, session.model, arrival_us, now + IN_LINE_MS)
-  make_way(workers, callers_before({ [session.model] = true }, arrival_us) + 1)
+  join_line(id, session.model, arrival_us, now + for_ms)
+  return callers_before({ [session.model] = true }, arrival_us)
+end
+
+local workers = workers_that(serves)
+local worker = least_loaded(workers, can_judge)
+if not worker then
+  if least_loaded(workers) then return 'under_way' end
+  if not session.is_job then make_way(workers, wait_ahead_of_all(ASKS_AGAIN_MS) + 1) end
   publish()
   return 'no_slot'
 end
-if is_dry == '1' then return 'placed' end
+if is_dry == '1' then
+  if not session.is_job then wait_ahead_of_all(REPLY_ENDS_MS) end
+  return 'placed'
+end
 leave_line(id, session.model)
 
 if session.heir ~= session.worker then free_slot(session.heir, id) end

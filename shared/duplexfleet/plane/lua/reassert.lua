@@ -26,6 +26,11 @@ elseif session.worker_until ~= LEFT_FOR_GOOD and not take_places(id, record, lea
   return 'lost'
 end
 
+-- It may have come in under a higher limit, which Redis has lost. Older sessions must not pay for it.
+if side == 'gateway' and not (record.max_sessions or record.is_job) then
+  redis.call('SET', lifted_key(), 1, 'PX', KEEP_MS)
+end
+
 local function wipe(whose, from, from_generation)
   redis.call('DEL', STREAM_KEY[whose](id), CHECKPOINT_KEY[whose](id))
   redis.call('HSET', key, whose .. '_base', from, whose .. '_wrote', from,
