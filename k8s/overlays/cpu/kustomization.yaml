@@ -10,7 +10,10 @@ images:
   - {name: duplexfleet-worker, newName: registry.example.com/duplexfleet-worker-cpu, newTag: 0.1.0}
 
 patches:
-  - path: pools.yaml
+  - path: voice.yaml
+  - path: vision.yaml
+  - path: lockstep.yaml
+  - path: video.yaml
   - target: {kind: ScaledObject, name: worker-(lockstep|video)}
     patch: |
       - {op: replace, path: /spec/minReplicaCount, value: 0}

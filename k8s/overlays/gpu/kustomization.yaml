@@ -13,7 +13,10 @@ images:
 patches:
   - path: gpu.yaml
     target: {kind: Deployment, labelSelector: app.kubernetes.io/component=worker}
-  - path: pools.yaml
+  - path: voice.yaml
+  - path: vision.yaml
+  - path: lockstep.yaml
+  - path: video.yaml
   - target: {kind: ScaledObject, name: worker-(vision|video)}
     patch: |
       - {op: replace, path: /spec/minReplicaCount, value: 0}

@@ -12,6 +12,9 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
+        # A call that is moving counts twice for a moment, which is no reason to grow.
+        scaleUp:
+          stabilizationWindowSeconds: 30
         # One at a time, so that those that stay have room for its calls.
         scaleDown:
           stabilizationWindowSeconds: 600

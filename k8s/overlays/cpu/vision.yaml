@@ -1,0 +1,15 @@
+# Few slots, because a pool grows only as they fill, and a new scene takes two cores 3 s.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: worker-vision
+spec:
+  template:
+    spec:
+      containers:
+        - name: duplexfleet
+          env:
+            - {name: DUPLEXFLEET_SLOTS, value: "4"}
+          resources:
+            requests: {cpu: "4", memory: 6Gi}
+            limits: {memory: 6Gi}

@@ -1,0 +1,13 @@
+# An estimate, not a measurement. The host's memory holds the weights while they load.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: worker-video
+spec:
+  template:
+    spec:
+      containers:
+        - name: duplexfleet
+          resources:
+            requests: {cpu: "8", memory: 96Gi}
+            limits: {memory: 96Gi}
