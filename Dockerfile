@@ -7,6 +7,8 @@ RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home duplexflee
     && install --directory --owner duplexfleet --group duplexfleet /models
 # Only /tmp and /models are written to, so the root file system can be read-only.
 ENV HF_HOME=/models HOME=/tmp PYTHONUNBUFFERED=1
+# ONNX Runtime, which the voice models use, reports to its makers by default.
+ENV ORT_DISABLE_TELEMETRY=1
 ENV PIP_CACHE_DIR=/var/cache/pip PIP_ROOT_USER_ACTION=ignore
 COPY constraints.txt /etc/duplexfleet/constraints.txt
 WORKDIR /tmp
@@ -23,6 +25,9 @@ RUN --mount=type=cache,target=/var/cache/pip \
 
 # The default wheel brings CUDA's libraries with it; the container runtime mounts the driver.
 FROM base AS torch-cuda
+# torch runs some operations through Triton, which compiles a launcher when one is first used.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists/*
 RUN --mount=type=cache,target=/var/cache/pip \
     pip install --constraint /etc/duplexfleet/constraints.txt torch
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
