@@ -18,11 +18,16 @@ from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.video.dialect import VideoDialect
 from duplexfleet_gateway.gateway import Gateway
 from duplexfleet_gateway.http import error_response
+from duplexfleet_gateway.jobs.desk import Desk
+from duplexfleet_gateway.jobs.routes import routes as job_routes
 
 
 def create_app(gateway: Gateway) -> FastAPI:
+    """Whoever serves it keeps `state.desk` connected, as it does the gateway's link."""
     app = FastAPI(title="duplexfleet", openapi_url=None)
+    app.state.desk = desk = Desk(gateway.settings)
     app.include_router(client_secrets.routes(gateway))
+    app.include_router(job_routes(gateway.gate, desk))
 
     @app.exception_handler(FleetError)
     async def refused(_: Request, error: FleetError) -> JSONResponse:

@@ -8,13 +8,17 @@ from starlette.requests import ClientDisconnect
 
 from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
 
-_BODY_TIMEOUT_S = 30.0
+BODY_TIMEOUT_S = 30.0
 _STATUSES: dict[str, int] = {
     Code.UNAUTHORIZED: 401,
     Code.MODEL_NOT_ALLOWED: 403,
     Code.MODEL_NOT_FOUND: 404,
+    Code.JOB_NOT_FOUND: 404,
+    Code.RECORDING_NOT_FOUND: 404,
+    Code.JOB_NOT_COMPLETED: 409,
     Code.MESSAGE_TOO_LARGE: 413,
     Code.RATE_LIMITED: 429,
+    Code.JOB_STORAGE_FULL: 429,
 }
 
 
@@ -34,13 +38,13 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
 async def read_body(request: Request, max_bytes: int) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > max_bytes:
                     message = f"the body is over the limit of {max_bytes} bytes"
                     raise FleetError(Code.MESSAGE_TOO_LARGE, message)
     except (TimeoutError, ClientDisconnect):
-        message = f"the body did not arrive whole within {_BODY_TIMEOUT_S:g} s"
+        message = f"the body did not arrive whole within {BODY_TIMEOUT_S:g} s"
         raise FleetError(Code.CONNECTION_LOST, message) from None
     return bytes(body)

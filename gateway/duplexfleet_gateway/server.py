@@ -9,6 +9,7 @@ from duplexfleet.serving import HttpServer, address_of, listen
 from duplexfleet.tasks import first_of
 from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.gateway import Gateway
+from duplexfleet_gateway.jobs.desk import Desk
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_gateway.websocket import BoundedWebSocket
 
@@ -17,8 +18,10 @@ log = logging.getLogger(__name__)
 
 async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
     gateway = Gateway(settings)
+    app = create_app(gateway)
+    desk: Desk = app.state.desk
     server = HttpServer(
-        create_app(gateway),
+        app,
         ws=BoundedWebSocket,
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
         # Up to here an oversize message gets an `error`; beyond, the socket closes with 1009.
@@ -27,14 +30,19 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
         ws_ping_timeout=None,  # While we hold back a client's input we cannot see its pongs.
     )
     with listen(settings.host, settings.port) as listener:
-        async with gateway.link.connected(), asyncio.TaskGroup() as tasks:
+        async with gateway.link.connected(), desk.connected(), asyncio.TaskGroup() as tasks:
             settle_heap()
             shutdown.listen()
             log.info("listening on ws://%s", address_of(listener))
             tasks.create_task(server.serve([listener]))
             await shutdown.requested.wait()
-            if gateway.connections and not shutdown.urgent.is_set():
-                log.info("draining %d sessions", gateway.connections)
-                await first_of(gateway.drain(), shutdown.urgent.wait())
+            if not shutdown.urgent.is_set():
+                await first_of(_drain(gateway, desk), shutdown.urgent.wait())
             await gateway.end_sessions()
             server.should_exit = True
+
+
+async def _drain(gateway: Gateway, desk: Desk) -> None:
+    if gateway.connections:
+        log.info("draining %d sessions", gateway.connections)
+    await asyncio.gather(gateway.drain(), desk.drain())

@@ -78,6 +78,21 @@ class GatewaySettings(PlaneSettings):
     max_recordings: int = Field(
         default=32, ge=1, le=10_000, description="recordings in the fleet; the oldest makes room"
     )
+    max_upload_bytes: int = Field(
+        default=100 * MIB, ge=KIB, le=2048 * MIB, description="largest file for a job"
+    )
+    max_job_bytes: int = Field(
+        default=1024 * MIB, ge=64 * KIB, description="all that the fleet's jobs hold in Redis"
+    )
+    max_tenant_job_bytes: int = Field(
+        default=512 * MIB, ge=64 * KIB, description="all that one tenant's jobs hold in Redis"
+    )
+    job_timeout_s: float = Field(
+        default=86_400.0, ge=1, le=604_800, description="seconds within which a job must be done"
+    )
+    job_retention_s: float = Field(
+        default=3600.0, ge=1, le=604_800, description="seconds for which a finished job is kept"
+    )
 
     @property
     def allowed_origins(self) -> frozenset[str]:

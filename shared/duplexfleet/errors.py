@@ -60,6 +60,14 @@ class Code(StrEnum):
     STALL_TIMEOUT = "stall_timeout"
     WORKER_LOST = "worker_lost"
 
+    # About a job.
+    JOB_CRASHED = "job_crashed"
+    JOB_EXPIRED = "job_expired"
+    JOB_NOT_COMPLETED = "job_not_completed"
+    JOB_NOT_FOUND = "job_not_found"
+    JOB_STORAGE_FULL = "job_storage_full"
+    RECORDING_NOT_FOUND = "recording_not_found"
+
 
 SERVERS_FAULT = frozenset(
     {Code.AT_CAPACITY, Code.NO_WORKER, Code.REDIS_UNAVAILABLE, Code.SHUTTING_DOWN}

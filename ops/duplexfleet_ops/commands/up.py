@@ -15,6 +15,7 @@ from duplexfleet.tasks import first_of
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops import flags, kinds
 from duplexfleet_ops.launch.fleet import FleetPlan, LaunchSettings, LocalFleet
+from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         metavar="KIND",
         help="by default vision, voice and echo; --model and --adapter apply to the first",
     )
-    groups = kinds.worker_flag_groups(argv)
+    groups = kinds.worker_flag_groups(argv) | {"jobs": RunnerSettings}
     given = flags.parse(parser, argv, {"up": LaunchSettings, "gateway": GatewaySettings, **groups})
     names = given.pop("kinds")
     assert isinstance(names, list)
@@ -43,7 +44,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 def _plan(names: list[str], given: flags.Flags) -> FleetPlan:
     """Check everything that can be checked before a single process is started."""
     launch, gateway = LaunchSettings.load(given), GatewaySettings.load(given)
-    worker = WorkerSettings.load(given)
+    worker, runner = WorkerSettings.load(given), RunnerSettings.load(given)
     chosen = []
     for position, name in enumerate(names or _DEFAULT_KINDS):
         own = given if position == 0 else given | {"model": None, "adapter": None}
@@ -53,9 +54,11 @@ def _plan(names: list[str], given: flags.Flags) -> FleetPlan:
             if names:
                 raise
             log.warning("leaving out %s: %s", name, error)
-    kinds.refuse_stray_flags(given, chosen, [launch, gateway, worker])
+    kinds.refuse_stray_flags(given, chosen, [launch, gateway, worker, runner])
     has_redis = "redis_url" in given or variable_name("redis_url") in os.environ
-    return FleetPlan(gateway, worker, chosen, launch.workers, private_redis=not has_redis)
+    return FleetPlan(
+        gateway, worker, chosen, launch.workers, private_redis=not has_redis, runner=runner
+    )
 
 
 async def _run(plan: FleetPlan) -> None:

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.kinds import Kind
 from duplexfleet_ops.launch.child import Child
 from duplexfleet_ops.launch.private_redis import find_redis_server, start_private_redis
+from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.1
 _RESTART_PAUSE_S = 2.0
 _STOP_PATIENCE_S = 5.0
+_MAX_PORT = 65_535
 
 
 class LaunchSettings(Settings):
@@ -43,6 +45,15 @@ class FleetPlan:
     kinds: Sequence[Kind]
     workers_per_kind: int = 1
     private_redis: bool = True
+    runner: RunnerSettings | None = None
+
+    def metrics_ports(self) -> Iterator[int | None]:
+        """One for each worker and then the runner, counting up from the one that was given."""
+        first = self.worker.metrics_port
+        count = len(self.kinds) * self.workers_per_kind + (self.runner is not None)
+        if first and first + count - 1 > _MAX_PORT:
+            raise SetupError(f"--metrics-port is the first of {count} ports: give a lower one")
+        return iter(range(first, first + count) if first else [first] * count)
 
 
 class LocalFleet:
@@ -51,12 +62,14 @@ class LocalFleet:
         self.models: list[str] = []
         self.redis: Child | None = None
         self.gateway: Child | None = None
+        self.runner: Child | None = None
         self.workers: list[Child] = []
         self._plan = plan
+        self._metrics_ports = plan.metrics_ports()
 
     @property
     def children(self) -> list[Child]:
-        return [child for child in (self.redis, self.gateway, *self.workers) if child]
+        return [child for child in (self.redis, self.gateway, self.runner, *self.workers) if child]
 
     @contextlib.asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
@@ -92,16 +105,23 @@ class LocalFleet:
         plan = self._plan
         gateway = plan.gateway.model_copy(update={"redis_url": redis_url, "port": port})
         self.gateway = Child.of_duplexfleet("gateway", ["gateway"], gateway.as_environment())
-        shared = plan.worker.model_copy(update={"redis_url": redis_url}).as_environment()
+        threads = {}
         if plan.workers_per_kind > 1 and "OMP_NUM_THREADS" not in os.environ:
             # Each would take all the cores, and their spinning threads would starve one another.
-            shared["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // plan.workers_per_kind, 1))
+            threads["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // plan.workers_per_kind, 1))
+
+        def environment_of(settings: Settings) -> dict[str, str]:
+            own = {"redis_url": redis_url, "metrics_port": next(self._metrics_ports)}
+            return settings.model_copy(update=own).as_environment()
+
         for kind in plan.kinds:
-            settings = shared | kind.settings.as_environment()
             for _ in range(plan.workers_per_kind):
+                settings = environment_of(plan.worker) | threads | kind.settings.as_environment()
                 self.workers.append(
                     Child.of_duplexfleet(kind.name, ["worker", kind.name], settings)
                 )
+        if plan.runner is not None:
+            self.runner = Child.of_duplexfleet("jobs", ["jobs"], environment_of(plan.runner))
 
     async def _until_ready(self, pipe: Pipe, address: tuple[str, int]) -> None:
         pids, host = {worker.pid for worker in self.workers}, socket.gethostname()
@@ -131,10 +151,9 @@ class LocalFleet:
 
     async def _stop(self) -> None:
         # The gateway first, so that callers hear why; Redis last, so that the others can leave.
-        if self.gateway is not None:
-            await self.gateway.stop(signal.SIGINT, _STOP_PATIENCE_S)
-        await asyncio.gather(
-            *(child.stop(signal.SIGINT, _STOP_PATIENCE_S) for child in self.workers)
-        )
+        for group in (self.gateway, self.runner), self.workers:
+            await asyncio.gather(
+                *(child.stop(signal.SIGINT, _STOP_PATIENCE_S) for child in group if child)
+            )
         if self.redis is not None:
             await self.redis.stop(signal.SIGTERM, _STOP_PATIENCE_S)

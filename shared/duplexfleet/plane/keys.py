@@ -34,6 +34,18 @@ LAYOUT = {
     "worker_checkpoint": "session:{}:worker",
     "recording": "session:{}:recording",
     "doorbell": "doorbell:{}",
+    "jobs": "jobs",
+    "tenant_jobs": "tenant:{}:jobs",
+    "job": "job:{}",
+    "job_upload": "job:{}:upload",
+    "job_result": "job:{}:result",
+    "job_bytes": "job-bytes",
+    "job_expiries": "job-expiries",
+    "job_checks": "job-checks",
+    "job_queues": "job-queues",
+    "job_queue": "job-queue:{}",
+    "chore": "chore:{}",
+    "exported": "exported:{}",
 }
 
 

@@ -8,8 +8,8 @@ from duplexfleet.plane.keys import lua_definitions
 from duplexfleet.plane.notices import Notice
 
 # Known before any worker has been seen, so that a pool can start from nothing.
-_BUILT_IN_KINDS = {kind: kind for kind in ("echo", "lockstep", "video", "vision", "voice")}
-_BUILT_IN_KINDS[TRANSCRIBE] = "voice"
+BUILT_IN_KINDS = {kind: kind for kind in ("echo", "lockstep", "video", "vision", "voice")}
+BUILT_IN_KINDS[TRANSCRIBE] = "voice"
 
 
 def _read(name: str) -> str:
@@ -20,15 +20,15 @@ _PRELUDE = (
     lua_definitions()
     + "".join(f"local {notice.name} = {notice.value}\n" for notice in Notice)
     + "local BUILT_IN_KINDS = { "
-    + ", ".join(f"{name} = '{kind}'" for name, kind in _BUILT_IN_KINDS.items())
+    + ", ".join(f"{name} = '{kind}'" for name, kind in BUILT_IN_KINDS.items())
     + " }\n"
     + "".join(map(_read, ("prelude", "capacity", "lines")))
 )
 
 
 class Script:
-    def __init__(self, name: str) -> None:
-        self.source = _PRELUDE + _read(name)
+    def __init__(self, *names: str) -> None:
+        self.source = _PRELUDE + "".join(map(_read, names))
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 

@@ -82,6 +82,12 @@ class RedisServer:
         connection: AbstractConnection = self._pool.make_connection()
         return connection
 
+    def pool(self, max_connections: int) -> ConnectionPool:
+        """For a library that manages its own connections. Call it in place of `connection`."""
+        self._pool.max_connections = max_connections
+        self._pool.connection_kwargs["socket_timeout"] = TIMEOUT_S
+        return self._pool
+
     async def close(self) -> None:
         for sentinel in self._sentinels.sentinels if self._sentinels else ():
             await sentinel.aclose()

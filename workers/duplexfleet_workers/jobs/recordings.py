@@ -1,0 +1,68 @@
+"""A recorded session exported: as a job's result, or into the operator's folder."""
+
+import asyncio
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from duplexfleet.errors import Code, FleetError, SetupError
+from duplexfleet.plane.jobs.exports import begin_export, end_export
+from duplexfleet.plane.jobs.formats import Export
+from duplexfleet.plane.pipe import Pipe
+from duplexfleet.plane.recordings import export_recording, recorded_sessions
+from duplexfleet_workers.jobs.turn import Product, Turn
+
+log = logging.getLogger(__name__)
+
+
+async def export(turn: Turn, spec: Export) -> Product:
+    """The gateway has checked whose session it is."""
+    await turn.caller()
+    turn.progress = 0.0
+    try:
+        file = await export_recording(turn.store.pipe, spec.session)
+    except LookupError:
+        message = "the recording expired while the job was queued"
+        raise FleetError(Code.RECORDING_NOT_FOUND, message, "session") from None
+    turn.check_size(len(file))
+    return Product.of(file, "application/zip")
+
+
+class Archive:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            message = f"cannot write in {folder} ({error.strerror}): check --recordings-dir"
+            raise SetupError(message) from None
+
+    async def add_closed(self, pipe: Pipe) -> None:
+        for recording in await recorded_sessions(pipe):
+            if recording.is_closed and await begin_export(pipe, recording.id):
+                await self._add(pipe, recording.id)
+
+    async def _add(self, pipe: Pipe, session: str) -> None:
+        about = {"session": session}
+        try:
+            await asyncio.to_thread(self._write, session, await export_recording(pipe, session))
+        except LookupError:
+            log.warning("session %s: its recording expired unwritten", session, extra=about)
+        except OSError as error:
+            log.error("session %s: cannot write its recording: %s", session, error, extra=about)
+        else:
+            await end_export(pipe, session)
+            log.info("session %s: its recording is written", session, extra=about)
+
+    def _write(self, session: str, data: bytes) -> None:
+        partial = self._folder / f".{session}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._folder / f"{session}.zip")
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,169 @@
+"""The runner: it takes turns at jobs under a lease, and decides what becomes of each."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from time import monotonic
+from typing import NoReturn
+
+from duplexfleet import logs
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.events import Input, Output
+from duplexfleet.monitor import Monitor
+from duplexfleet.plane.jobs import formats
+from duplexfleet.plane.jobs.formats import Failure
+from duplexfleet.plane.jobs.queues import Chore, Queues
+from duplexfleet.plane.jobs.store import Claim, JobLostError, JobStore, Verdict
+from duplexfleet.plane.leases import GATEWAY_SIDE
+from duplexfleet.plane.link import Link
+from duplexfleet.plane.pipe import RedisUnavailableError, open_pipe
+from duplexfleet.process import Shutdown, settle_heap
+from duplexfleet.tasks import first_of, wait_up_to
+from duplexfleet_workers.jobs import pictures, recordings, speech
+from duplexfleet_workers.jobs.metrics import LOST, RunnerMetrics
+from duplexfleet_workers.jobs.settings import RunnerSettings
+from duplexfleet_workers.jobs.turn import Product, Turn
+
+log = logging.getLogger(__name__)
+
+_DECODING_THREADS = 2  # An hour of audio is a third of a gigabyte while it is decoded.
+
+# Any other error would only come again, and fails the job. That includes `session_crashed`.
+_VERDICTS: dict[str, Verdict] = {
+    Code.AT_CAPACITY: Verdict.RETURNED,
+    Code.PREEMPTED: Verdict.RETURNED,
+    Code.REDIS_UNAVAILABLE: Verdict.RETURNED,
+    Code.SHUTTING_DOWN: Verdict.RETURNED,
+    Code.NO_WORKER: Verdict.DEFERRED,  # The key of a job behind it may allow a model that has one.
+    Code.DUPLICATE_SESSION: Verdict.RETRIED,
+    Code.INTERNAL_ERROR: Verdict.RETRIED,
+    Code.MODEL_ERROR: Verdict.RETRIED,
+    Code.RESPONSE_FAILED: Verdict.RETRIED,
+    Code.SESSION_RESUME_EXPIRED: Verdict.RETRIED,
+    Code.WORKER_LOST: Verdict.RETRIED,
+}
+
+
+class Runner:
+    def __init__(
+        self,
+        settings: RunnerSettings,
+        link: Link[Input, Output],
+        store: JobStore,
+        threads: Executor,
+        metrics: RunnerMetrics,
+        stopping: asyncio.Event,
+    ) -> None:
+        self._settings = settings
+        self._link = link
+        self._store = store
+        self._threads = threads
+        self._metrics = metrics
+        self._stopping = stopping
+
+    async def run(self, job_id: str, turn_number: int) -> None:
+        claim, began_at = Claim(self._store.pipe, job_id), monotonic()
+        if (job := await claim.take(turn_number, self._link.lease_ms)) is None:
+            return
+        turn = Turn(job, self._store, self._link, self._threads, self._settings.max_result_bytes)
+        metrics = self._metrics
+        with logs.about(turn.session_name, job.tenant):
+            log.info("job %s: taken, to %s", job.id, job.type)
+            with metrics.held.labels(job.type).track_inprogress():
+                outcome, cause = await self._take_turn(claim, turn)
+            metrics.turns.labels(job.type, outcome).inc()
+            if outcome == Verdict.COMPLETED:
+                metrics.completion_s.labels(job.type).observe(monotonic() - began_at)
+            log.info("job %s: %s%s", job.id, outcome, cause and f" ({cause})")
+
+    async def sweep(self) -> None:
+        if self._link.is_settling:  # Runners that live may not have renewed their leases yet.
+            return
+        for job_id, status in (await self._store.sweep(self._settings.job_tries)).items():
+            self._metrics.swept.inc()
+            log.warning("job %s: overdue, or its runner is lost; now %s", job_id, status)
+
+    async def _take_turn(self, claim: Claim, turn: Turn) -> tuple[str, str]:
+        """Returns how it ended, and the code of the error that it ended with, if any."""
+        try:
+            failure = await self._attempt(claim, turn)
+            verdict = _VERDICTS.get(failure.code, Verdict.FAILED) if failure else Verdict.COMPLETED
+            await self._persist(partial(claim.settle, verdict, failure, self._settings.job_tries))
+        except JobLostError:
+            return LOST, ""
+        except RedisUnavailableError as error:  # The sweep will find it.
+            return LOST, error.code
+        return verdict, failure.code if failure else ""
+
+    async def _attempt(self, claim: Claim, turn: Turn) -> Failure | None:
+        try:
+            await first_of(self._produce(claim, turn), self._renew(claim, turn), self._give_back())
+        except JobLostError:
+            raise
+        except FleetError as error:
+            return Failure(str(error.code), error.message, error.field)
+        except Exception:
+            log.exception("job %s: the runner failed", claim.job_id)
+            return Failure(Code.INTERNAL_ERROR, "the runner failed; its log has the details")
+        return None
+
+    async def _produce(self, claim: Claim, turn: Turn) -> None:
+        product = await _perform(turn, await self._store.spec_of(claim.job_id))
+        await self._persist(partial(claim.put_result, product.result, product.file))
+
+    async def _renew(self, claim: Claim, turn: Turn) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._link.beat_s / 2)
+            with contextlib.suppress(RedisUnavailableError):
+                await claim.renew(self._link.lease_ms, turn.progress)
+
+    async def _give_back(self) -> NoReturn:
+        await self._stopping.wait()
+        raise FleetError(Code.SHUTTING_DOWN, "the runner is shutting down")
+
+    async def _persist(self, write: Callable[[], Awaitable[None]]) -> None:
+        """Work that is done outlasts an outage for as long as a session would."""
+        give_up_at = monotonic() + self._settings.outage_timeout_s
+        while True:
+            try:
+                return await write()
+            except RedisUnavailableError:
+                if monotonic() > give_up_at or await wait_up_to(self._stopping, self._link.beat_s):
+                    raise
+
+
+def _perform(turn: Turn, spec: formats.Spec) -> Awaitable[Product]:
+    match spec:
+        case formats.Transcribe():
+            return speech.transcribe(turn, spec)
+        case formats.Answer():
+            return speech.answer(turn, spec)
+        case formats.Describe():
+            return pictures.describe(turn, spec)
+        case formats.Render():
+            return pictures.render(turn, spec)
+        case formats.Export():
+            return recordings.export(turn, spec)
+
+
+async def run_jobs(settings: RunnerSettings, shutdown: Shutdown) -> None:
+    archive = recordings.Archive(settings.recordings_dir) if settings.recordings_dir else None
+    link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
+    monitor, stopping = Monitor(), shutdown.requested
+    metrics = RunnerMetrics(monitor.registry)
+    with ThreadPoolExecutor(_DECODING_THREADS, "decode") as threads:
+        async with monitor.serving(settings), link.connected(), open_pipe(settings) as pipe:
+            runner = Runner(settings, link, JobStore(pipe), threads, metrics, stopping)
+            chores: dict[str, Chore] = {"sweep": runner.sweep}
+            if archive is not None:
+                chores["export"] = partial(archive.add_closed, pipe)
+            queues = Queues(settings, pipe, stopping)
+            metrics.queued.set_function(lambda: sum(queues.lengths.values()))
+            monitor.is_ready = lambda: queues.is_connected and not stopping.is_set()
+            settle_heap()
+            shutdown.listen()
+            log.info("running jobs")
+            await queues.serve(runner.run, settings.job_concurrency, chores)

@@ -1,0 +1,23 @@
+"""A job runner's settings."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from duplexfleet.limits import KIB, MIB
+from duplexfleet.settings import MonitorSettings, PlaneSettings
+
+
+class RunnerSettings(PlaneSettings, MonitorSettings):
+    job_concurrency: int = Field(
+        default=4, ge=1, le=256, description="jobs that one runner takes at a time, for each model"
+    )
+    job_tries: int = Field(
+        default=3, ge=1, le=100, description="how often a job may meet a crash or a model's error"
+    )
+    max_result_bytes: int = Field(
+        default=256 * MIB, ge=KIB, description="largest file that a job may make"
+    )
+    recordings_dir: Path | None = Field(
+        default=None, description="folder to which each recording is written when its session ends"
+    )
