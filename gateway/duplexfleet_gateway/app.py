@@ -9,7 +9,7 @@ from duplexfleet.errors import FleetError
 from duplexfleet.monitor import CONTENT_TYPE
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.registry import LiveWorker, live_workers
-from duplexfleet_gateway import client_secrets
+from duplexfleet_gateway import client_secrets, fleet_view, playground
 from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
 from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect, asks_for_duplex
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
@@ -28,6 +28,9 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.desk = desk = Desk(gateway.settings)
     app.include_router(client_secrets.routes(gateway))
     app.include_router(job_routes(gateway.gate, desk))
+    if not gateway.settings.no_playground:
+        app.include_router(playground.routes())
+        app.include_router(fleet_view.routes(gateway))
 
     @app.exception_handler(FleetError)
     async def refused(_: Request, error: FleetError) -> JSONResponse:
@@ -53,6 +56,15 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def metrics() -> Response:
         exposition = await gateway.metrics.exposition(gateway.link.control)
         return Response(exposition, media_type=CONTENT_TYPE)
+
+    @app.get("/v1/caller")
+    async def whose_credential(request: Request) -> JSONResponse:
+        """A browser cannot see why a WebSocket was refused, so a page asks here first."""
+        role, tenant = "none", ""
+        if caller := await gateway.gate.caller_of(request):
+            role = "operator" if gateway.gate.is_operator(caller, request) else "client"
+            tenant = caller.tenant
+        return JSONResponse({"role": role, "tenant": tenant}, headers={"Cache-Control": "no-store"})
 
     @app.get("/v1/models")
     async def models() -> JSONResponse:
@@ -101,6 +113,7 @@ def _describe(model_id: str, pool: list[LiveWorker]) -> dict[str, object]:
         "owned_by": publisher if slash and publisher else "duplexfleet",
         "kind": advert.kind,
         "description": advert.details.description,
+        "voices": advert.details.voices,
         "workers": len(pool),
         "slots": sum(worker.advert.slots for worker in pool),
         "active_sessions": sum(worker.sessions for worker in pool),

@@ -5,7 +5,7 @@ import contextlib
 import hmac
 from collections.abc import Mapping
 
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane import tenants
@@ -55,6 +55,16 @@ class Gate:
             message = "this needs an API key or the operator's token, as `Authorization: Bearer`"
             raise FleetError(Code.UNAUTHORIZED, message)
         return caller
+
+    async def require_operator(self, request: Request) -> None:
+        """Without a token, no page from elsewhere is the operator, even if it may open sessions."""
+        caller = await self.key_holder(request)
+        if not self.is_operator(caller, request):
+            message = "this needs the operator's token, which is the gateway's --auth-token"
+            raise FleetError(Code.FORBIDDEN, message)
+
+    def is_operator(self, caller: Caller, request: Request) -> bool:
+        return caller == OPERATOR and bool(self.token or _is_allowed(request.headers, frozenset()))
 
     async def _is_open(self) -> bool:
         if not self._is_closed and await tenants.has_keys(self._pipe):

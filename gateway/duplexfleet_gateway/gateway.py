@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
@@ -98,7 +99,7 @@ class Gateway:
             lease = await readmit(self.link, ResumeToken(*scope, wish.token), wish.attempt)
         assert lease.record is not None
         metrics, kind = self.metrics, lease.record.kind
-        relay.on_first_output = metrics.first_output_s.labels(kind).observe
+        relay.on_first_output = functools.partial(metrics.answered, kind)
         with (
             logs.about(lease.session, lease.record.tenant),
             metrics.sessions.labels(connection.route).track_inprogress(),

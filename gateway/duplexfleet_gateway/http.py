@@ -11,7 +11,9 @@ from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
 BODY_TIMEOUT_S = 30.0
 _STATUSES: dict[str, int] = {
     Code.UNAUTHORIZED: 401,
+    Code.FORBIDDEN: 403,
     Code.MODEL_NOT_ALLOWED: 403,
+    Code.NOT_FOUND: 404,
     Code.MODEL_NOT_FOUND: 404,
     Code.JOB_NOT_FOUND: 404,
     Code.RECORDING_NOT_FOUND: 404,

@@ -1,7 +1,10 @@
 """A gateway's metrics. No label takes a caller's text: each is a route, a kind or a known code."""
 
 import dataclasses
+import time
+from collections import deque
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from duplexfleet.errors import Code
@@ -11,6 +14,7 @@ from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
 
 _FIRST_OUTPUT_BUCKETS_S = 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30
 _WAIT_BUCKETS_S = 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600
+_RECENT_OUTPUTS = 256
 _CODES = frozenset(Code)
 _POOL_GAUGES = {
     "workers": "Live workers, draining ones included",
@@ -22,8 +26,15 @@ _POOL_GAUGES = {
 }
 
 
+class FirstOutput(Struct, frozen=True):
+    kind: str
+    at_ms: int
+    ms: float
+
+
 class GatewayMetrics:
     def __init__(self) -> None:
+        self.first_outputs: deque[FirstOutput] = deque(maxlen=_RECENT_OUTPUTS)
         self._registry = registry = new_registry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -39,7 +50,7 @@ class GatewayMetrics:
         self.resumes = counter("resumes", "Sessions resumed by their client")
         self.failovers = counter("failovers", "Sessions placed anew after losing a worker", "kind")
         self.wait_s = histogram("wait_seconds", "Time in line until admitted", _WAIT_BUCKETS_S)
-        self.first_output_s = histogram(
+        self._first_output_s = histogram(
             "first_output_seconds",
             "Time from a question to the first piece of its answer",
             _FIRST_OUTPUT_BUCKETS_S,
@@ -50,6 +61,11 @@ class GatewayMetrics:
         for code in Code:  # From zero, or a rate would miss the first of each.
             self._refusals.labels(code)
             self._errors.labels(code)
+
+    def answered(self, kind: str, wait_s: float) -> None:
+        self._first_output_s.labels(kind).observe(wait_s)
+        at_ms = time.time_ns() // 1_000_000
+        self.first_outputs.append(FirstOutput(kind, at_ms, round(wait_s * 1000, 1)))
 
     def refused(self, code: str) -> None:
         self._refusals.labels(_label(code)).inc()
@@ -71,7 +87,7 @@ class GatewayMetrics:
             for pool in pools:
                 gauge.labels(pool["kind"]).set(pool[name])
         for pool in pools:
-            for by_kind in (self.opened, self.failovers, self.first_output_s):
+            for by_kind in (self.opened, self.failovers, self._first_output_s):
                 by_kind.labels(pool["kind"])
         return generate_latest(self._registry) + generate_latest(now)
 

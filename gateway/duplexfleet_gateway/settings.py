@@ -31,6 +31,9 @@ class GatewaySettings(PlaneSettings):
         default="",
         description="comma-separated browser origins that may connect without a token, or *",
     )
+    no_playground: bool = Field(
+        default=False, description="serve neither the page at / nor its routes under /v1/fleet"
+    )
     max_sessions: int | None = Field(
         default=None, ge=1, description="limit for the whole fleet, on top of the workers' slots"
     )

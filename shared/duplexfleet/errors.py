@@ -60,6 +60,10 @@ class Code(StrEnum):
     STALL_TIMEOUT = "stall_timeout"
     WORKER_LOST = "worker_lost"
 
+    # About the operator's routes.
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "not_found"
+
     # About a job.
     JOB_CRASHED = "job_crashed"
     JOB_EXPIRED = "job_expired"

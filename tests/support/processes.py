@@ -24,6 +24,8 @@ DUPLEXFLEET = str(Path(sys.executable).with_name("duplexfleet"))
 PROBE = ("probe", "--adapter", "tests.support.probe:Probe")
 # However busy the machine is, it refuses nobody for being late.
 TINY_LOCKSTEP = ("lockstep", "--model", "random-tiny", "--device", "cpu", "--max-tick", 60)
+# Without `verify`, each request would first read all the system's certificates.
+PLAIN_HTTP = {"timeout": PATIENCE_S, "trust_env": False, "verify": False}
 QUICK = ("--lease-ttl", 1.5)  # For a process that a test kills, so that it is missed sooner.
 
 # A test run in the background inherits an ignored SIGINT, and its children would too.
@@ -120,7 +122,7 @@ class Gateway(Process):
         return self
 
     def get(self, path):
-        return httpx.get(self.url.replace("ws", "http") + path, timeout=PATIENCE_S, trust_env=False)
+        return httpx.get(self.url.replace("ws", "http") + path, **PLAIN_HTTP)
 
     def active_sessions(self):
         return self.get("/ready").json()["active_sessions"]

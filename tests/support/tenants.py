@@ -13,7 +13,7 @@ from duplexfleet.plane import tenants
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet_workers.api import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.response import Reporter
-from tests.support.waiting import PATIENCE_S
+from tests.support.processes import PLAIN_HTTP
 from tests.support.wire import dial
 
 MUTE = ("voice", "--adapter", "tests.support.tenants:Mute")
@@ -47,7 +47,7 @@ async def outcome(gateway, key=None, held_in=None, **query):
 async def scrape(base_url):
     """Each sample's value, by its name and the values of its labels."""
     url = base_url.replace("ws", "http", 1) + "/metrics"
-    reply = await asyncio.to_thread(httpx.get, url, timeout=PATIENCE_S, trust_env=False)
+    reply = await asyncio.to_thread(httpx.get, url, **PLAIN_HTTP)
     families = text_string_to_metric_families(reply.text)
     samples = (sample for family in families for sample in family.samples)
     return {(s.name.removeprefix("duplexfleet_"), *s.labels.values()): s.value for s in samples}

@@ -20,7 +20,9 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_KINDS = ["vision", "voice", "echo"]
+_DEFAULT_KINDS = ["vision", "voice", "video", "echo"]
+# On a GPU, the video kind's own default would fetch a very large model that nobody asked for.
+_DEFAULT_MODELS = {"video": "preview"}
 _ROUTES = {"voice": "/v1/realtime", "lockstep": "/api/chat", "video": "/v1/realtime/video"}
 _USUAL_ROUTE = "/v1/mage-vl/duplex"
 
@@ -30,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "kinds",
         nargs="*",
         metavar="KIND",
-        help="by default vision, voice and echo; --model and --adapter apply to the first",
+        help=f"by default {', '.join(_DEFAULT_KINDS)}; --model and --adapter apply to the first",
     )
     groups = kinds.worker_flag_groups(argv) | {"jobs": RunnerSettings}
     given = flags.parse(parser, argv, {"up": LaunchSettings, "gateway": GatewaySettings, **groups})
@@ -47,7 +49,8 @@ def _plan(names: list[str], given: flags.Flags) -> FleetPlan:
     worker, runner = WorkerSettings.load(given), RunnerSettings.load(given)
     chosen = []
     for position, name in enumerate(names or _DEFAULT_KINDS):
-        own = given if position == 0 else given | {"model": None, "adapter": None}
+        model = None if names else _DEFAULT_MODELS.get(name)
+        own = given if position == 0 else given | {"model": model, "adapter": None}
         try:
             chosen.append(kinds.resolve(name, own))
         except MissingExtraError as error:
@@ -73,6 +76,8 @@ async def _run(plan: FleetPlan) -> None:
         routes = dict.fromkeys(_ROUTES.get(kind.name, _USUAL_ROUTE) for kind in plan.kinds)
         places = " or ".join(fleet.url + route for route in routes)
         print(f"Ready: connect to {places} (models: {models})", flush=True)
+        if not plan.gateway.no_playground:
+            print(f"Try it in your browser: {fleet.url.replace('ws', 'http', 1)}", flush=True)
         await first_of(fleet.keep_running(), shutdown.requested.wait())
         if not shutdown.urgent.is_set():
             await first_of(fleet.drain(), shutdown.urgent.wait())

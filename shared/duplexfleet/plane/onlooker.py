@@ -22,6 +22,10 @@ class Onlooker:
         self._recording_read_to = b"0-0"
         self._unreturned: dict[Direction, list[Moment]] = {"in": [], "out": []}
 
+    def skip_to(self, direction: Direction, seq: int) -> None:
+        """Before the first read: leave out the entries up to `seq`."""
+        self._streams[direction].last_seq = max(seq, 0)
+
     async def recorded(self) -> AsyncIterator[list[Moment]]:
         """The recording, a page at a time, in the order in which Redis stored it."""
         key = self._pipe.keys("recording", self._session)

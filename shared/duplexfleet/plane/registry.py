@@ -20,6 +20,8 @@ class Details(msgspec.Struct, frozen=True):
     description: str = ""
     pid: int = msgspec.field(default_factory=os.getpid)
     host: str = msgspec.field(default_factory=socket.gethostname)
+    voices: tuple[str, ...] = ()
+    step_ms: float | None = None  # The mean of its latest steps, if it has just taken any.
 
 
 @dataclass(frozen=True)

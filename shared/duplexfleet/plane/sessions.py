@@ -76,6 +76,12 @@ async def list_sessions(
     return sorted(found.values(), key=lambda session: (session.opened_at_ms, session.id))
 
 
+async def some_sessions(pipe: Pipe, limit: int) -> list[SessionInfo]:
+    """For a view that is read often. In a larger fleet, those that will be kept longest."""
+    ids = await pipe.command("ZRANGE", pipe.keys("sessions"), 0, limit - 1, "REV")
+    return await _read(pipe, [session.decode() for session in ids])
+
+
 async def find_session(pipe: Pipe, typed: str) -> SessionInfo:
     """By its id, the start of its id, its name or TENANT/NAME. `SetupError` unless one fits."""
     typed = typed.strip()

@@ -43,6 +43,7 @@ class ModelSpec:
     proactive: bool = False  # It may respond without being asked.
     setup_type: type[AnySetup] | None = None  # What its sessions open with, and so its routes.
     aliases: tuple[str, ...] = ()  # Other names that callers may ask for, each a single word.
+    voices: tuple[str, ...] = ()  # For /v1/models.
     default_slots: int = 8
     step_timeout_s: float = 60.0
 

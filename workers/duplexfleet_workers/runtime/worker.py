@@ -5,6 +5,8 @@ import contextlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
+from msgspec.structs import replace
+
 from duplexfleet import logs
 from duplexfleet.events import Input, Output
 from duplexfleet.limits import MIB
@@ -53,7 +55,7 @@ class Worker:
         self._settings = settings
         self._slots = settings.slots or model.spec.default_slots
         self._step_timeout_s = settings.step_timeout_s or model.spec.step_timeout_s
-        self._details = registry.Details(model.spec.description)
+        self._details = registry.Details(model.spec.description, voices=model.spec.voices)
         # Started on demand. With a share each, no session waits for another's thread.
         self._threads = ThreadPoolExecutor(self._slots * THREADS_PER_SESSION, "helper")
         self._free_slots = asyncio.Semaphore(self._slots)
@@ -119,7 +121,8 @@ class Worker:
         slots = max((1 if self._model.is_overloaded() else self._slots) - lingering, 0)
         accepting = not self._draining.is_set()
         spec = self._model.spec
-        advert = registry.Advert(self._kind, spec.id, slots, accepting, self._details, spec.aliases)
+        details = replace(self._details, step_ms=self._metrics.recent_step_ms())
+        advert = registry.Advert(self._kind, spec.id, slots, accepting, details, spec.aliases)
         offers = await registry.advertise(self._link, advert, taken)
         self._monitor.is_ready = lambda: not self._draining.is_set()
         self._metrics.slots.set(slots * accepting)

@@ -58,9 +58,9 @@ class MageVLDialect(Dialect):
                         "proactive": event.proactive,
                     },
                 }
-            case events.ResponseStarted(index):
+            case events.ResponseStarted(index, summary):
                 self._state.latest_index = index
-                return _about(index, "created")
+                return ((summary and summary.metadata) or {}) | _about(index, "created")
             case events.ResponseEnded(index, "cancelled", reason):
                 return _about(index, "cancelled", reason=reason)
             case events.ResponseEnded(index, status):

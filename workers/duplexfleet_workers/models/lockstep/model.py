@@ -30,6 +30,7 @@ class LockstepModel(Model):
             output_modalities=("audio", "text"),
             proactive=True,
             setup_type=LockstepSetup,
+            voices=tuple(bundle.voices),
             default_slots=bundle.engine.rows,
             step_timeout_s=10.0,
         )

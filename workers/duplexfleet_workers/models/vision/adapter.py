@@ -8,12 +8,13 @@ from typing import Generic
 
 import msgspec
 
+from duplexfleet.conversation import Summary
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Cancel, Input, PlaybackAck, Text, Visual
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet_workers.models.vision.viewer import Decision, Viewer, WindowT
 from duplexfleet_workers.runtime.backlog import Backlog
-from duplexfleet_workers.runtime.response import Response
+from duplexfleet_workers.runtime.response import Reporter, Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, read_versioned
 from duplexfleet_workers.runtime.session import Session
 
@@ -48,10 +49,11 @@ class _Window(Generic[WindowT]):
     name: str
     stored: bytes
     prepared: WindowT
+    segment_id: str | None
 
 
 @dataclass
-class _Occasion(Generic[WindowT]):
+class _Occasion(Reporter, Generic[WindowT]):
     """Windows to speak of: in answer to a question, or once the gate has decided so."""
 
     windows: list[_Window[WindowT]]
@@ -61,6 +63,12 @@ class _Occasion(Generic[WindowT]):
     @property
     def prepared(self) -> tuple[WindowT, ...]:
         return tuple(window.prepared for window in self.windows)
+
+    def started(self, index: int) -> Summary:
+        about = {"cause": "gate" if self.question is None else "question"}
+        if segment_id := self.windows[-1].segment_id:
+            about["segment_id"] = segment_id
+        return Summary(metadata=about)
 
     def stored(self) -> _StoredOccasion:
         names = [window.name for window in self.windows]
@@ -136,7 +144,8 @@ class VisionAdapter(Adapter, Generic[WindowT]):
         windows: dict[str, _Window[WindowT]] = {}
         for name in sorted({*older, *state.windows}, key=lambda name: (len(name), name)):
             visual = msgspec.msgpack.decode(checkpoint[name], type=Visual)
-            windows[name] = _Window(name, checkpoint[name], await self._viewer.prepare(visual))
+            prepared = await self._viewer.prepare(visual)
+            windows[name] = _Window(name, checkpoint[name], prepared, visual.segment_id)
         await self._viewer.restore(checkpoint["gate"])
 
         def occasion(stored: _StoredOccasion) -> _Occasion[WindowT]:
@@ -167,7 +176,9 @@ class VisionAdapter(Adapter, Generic[WindowT]):
         prepared = await self._viewer.prepare(visual)
         self._windows_received += 1
         name = f"window-{self._windows_received}"
-        self._windows.append(_Window(name, msgspec.msgpack.encode(visual), prepared))
+        self._windows.append(
+            _Window(name, msgspec.msgpack.encode(visual), prepared, visual.segment_id)
+        )
         self._queue_for_gate(self._windows)
         del self._windows[: -(self._viewer.window_size + max(len(self._awaiting_gate) - 1, 0))]
 
@@ -224,4 +235,4 @@ class VisionAdapter(Adapter, Generic[WindowT]):
     def _speak(self, occasion: _Occasion[WindowT]) -> None:
         self._session.cancel_responses("replaced")
         contents = self._viewer.generate(occasion.prepared, occasion.question, occasion.decision)
-        self._response, self._spoken_of = self._session.respond(contents), occasion
+        self._response, self._spoken_of = self._session.respond(contents, occasion), occasion

@@ -27,6 +27,7 @@ class VoiceModel(Model):
             input_modalities=("audio", "text"),
             output_modalities=("audio", "text"),
             setup_type=Setup,
+            voices=self.stages.replier.voices,
             aliases=(TRANSCRIBE,),
         )
 

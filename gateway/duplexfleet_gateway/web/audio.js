@@ -1,0 +1,99 @@
+// A microphone that gives blocks of PCM, and a speaker that plays them without a seam.
+
+const OUTPUT_RATE_HZ = 24_000;
+const INPUT_RATES_HZ = [8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000];
+const LEAD_S = 0.12; // Buffered before playback starts, against jitter.
+
+export const LOUD = 0.02;
+
+/** The root mean square of 16-bit samples, from 0 to 1. */
+export function loudness(pcm) {
+  return Math.sqrt(pcm.reduce((sum, sample) => sum + sample * sample, 0) / pcm.length) / 32768;
+}
+
+export class Microphone {
+  onBlock = () => {};
+
+  /** It is released when `signal` aborts. */
+  static async open(signal) {
+    const audio = { channelCount: 1, echoCancellation: true, noiseSuppression: true };
+    const stream = await navigator.mediaDevices.getUserMedia({ audio });
+    // At the device's own rate where the server takes it: not every browser resamples a stream.
+    let context = new AudioContext();
+    if (!INPUT_RATES_HZ.includes(context.sampleRate)) {
+      context.close();
+      context = new AudioContext({ sampleRate: OUTPUT_RATE_HZ });
+    }
+    await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+    const microphone = new Microphone(context, context.createMediaStreamSource(stream));
+    const release = () => {
+      stream.getTracks().forEach((track) => track.stop());
+      context.close();
+    };
+    if (signal.aborted) release();
+    else signal.addEventListener("abort", release);
+    return microphone;
+  }
+
+  constructor(context, source) {
+    const options = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
+    const capture = new AudioWorkletNode(context, "capture", options);
+    capture.port.onmessage = ({ data }) => this.onBlock(data);
+    this.rateHz = context.sampleRate;
+    this.analyser = context.createAnalyser();
+    source.connect(capture);
+    source.connect(this.analyser);
+  }
+}
+
+export class Speaker {
+  // At the audio's own rate: pieces that are resampled one by one click where they meet.
+  #context = new AudioContext({ sampleRate: OUTPUT_RATE_HZ });
+  #playing = new Set();
+  #endSample = 0;
+  analyser = this.#context.createAnalyser();
+
+  constructor(signal) {
+    this.analyser.connect(this.#context.destination);
+    signal.addEventListener("abort", () => this.#context.close());
+  }
+
+  /** How much is queued and not yet heard. */
+  get backlogMs() {
+    return Math.max(this.#endSample / OUTPUT_RATE_HZ - this.#context.currentTime, 0) * 1000;
+  }
+
+  /** Returns the piece's length in milliseconds. */
+  play(pcm) {
+    const context = this.#context;
+    const buffer = context.createBuffer(1, pcm.length, OUTPUT_RATE_HZ);
+    buffer.getChannelData(0).set(Float32Array.from(pcm, (sample) => sample / 32768));
+    if (!this.backlogMs) this.#endSample = Math.ceil((context.currentTime + LEAD_S) * OUTPUT_RATE_HZ);
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.connect(this.analyser);
+    source.onended = () => this.#playing.delete(source);
+    source.start(this.#endSample / OUTPUT_RATE_HZ);
+    this.#playing.add(source);
+    this.#endSample += pcm.length;
+    return buffer.duration * 1000;
+  }
+
+  silence() {
+    for (const source of this.#playing) source.stop();
+    this.#endSample = 0;
+  }
+}
+
+/** Drive a <meter> from an analyser, over the last 60 dB, until `signal` aborts. */
+export function showLevel(meter, analyser, signal) {
+  const samples = new Float32Array(analyser.fftSize);
+  const timer = setInterval(() => {
+    analyser.getFloatTimeDomainData(samples);
+    const peak = samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 1e-3);
+    meter.value = Math.max(1 + Math.log10(peak) / 3, meter.value - 0.15);
+  }, 50);
+  signal.addEventListener("abort", () => {
+    clearInterval(timer);
+    meter.value = 0;
+  });
+}

@@ -1,0 +1,213 @@
+// A browser client for duplexfleet. It has no dependencies: copy it into your own page.
+//
+//   const session = new Session("/v1/mage-vl/duplex", { query: { model: "echo" } });
+//   session.on("response.delta", (event) => console.log(event.data));
+//   session.send({ type: "input.append", modality: "text", data: "hello" });
+//
+// If the connection drops, the session goes on over another, and no message is lost or repeated.
+
+const HOLD_MS = 35_000; // The gateway's 30 s, and the lease that has to lapse before them.
+const ATTEMPT_MS = 5_000;
+const RETRY_MS = 500;
+const ACK_EVERY = 32;
+const MAX_UNCONFIRMED_CHARS = 16_000_000;
+const FINAL_CODES = ["invalid_resume_token", "invalid_session_resume", "session_resume_expired"];
+const LOST = { code: "connection_lost", message: "the connection was lost" };
+
+/**
+ * Listen to the server's events by their type, and to three of its own:
+ *   "binary"   an ArrayBuffer
+ *   "problem"  {code, message}, for an `error` in any route's form
+ *   "state"    {state, position, problem}; state is waiting, open, resuming or closed
+ */
+export class Session {
+  #url;
+  #protocols;
+  #socket;
+  #handlers = new Map();
+  #state = "connecting";
+  #problem = null;
+  #resumeToken = null;
+  #giveUpAt = 0;
+  #attempts = 0;
+  #timer;
+  #received = 0; // The number of the server's last message.
+  #unconfirmed = []; // What we may have to send again.
+  #unconfirmedChars = 0;
+  #confirmed = 0; // How many messages came before those.
+  #isWritable = false;
+
+  /** `secret` is a client secret, from your server or from `mintSecret`. */
+  constructor(route, { gateway = location.href, query = {}, secret } = {}) {
+    this.#url = new URL(route, gateway);
+    this.#url.protocol = this.#url.protocol.replace("http", "ws");
+    this.#url.search = new URLSearchParams({ ...query, resume: 1 });
+    this.#protocols = secret ? ["realtime", `openai-insecure-api-key.${secret}`] : [];
+    addEventListener("online", this.#resume); // The old socket may be dead and not know it.
+    this.#connect(this.#url);
+  }
+
+  on(type, handler) {
+    this.#handlers.set(type, [...(this.#handlers.get(type) ?? []), handler]);
+    return this;
+  }
+
+  /** At any time: what cannot be sent now waits for the next connection. */
+  send(event) {
+    if (this.#state === "closed") return;
+    const text = JSON.stringify(event);
+    this.#unconfirmed.push(text);
+    this.#unconfirmedChars += text.length;
+    if (this.#isWritable) this.#socket.send(text);
+    while (this.#unconfirmedChars > MAX_UNCONFIRMED_CHARS) this.#confirm(this.#confirmed + 1);
+  }
+
+  close() {
+    this.#end(null);
+  }
+
+  #connect(url) {
+    const socket = (this.#socket = new WebSocket(url, this.#protocols));
+    const ifCurrent = (handler) => (event) => socket === this.#socket && handler(event);
+    socket.binaryType = "arraybuffer";
+    socket.onopen = ifCurrent(() => this.#resumeToken || this.#flush());
+    socket.onmessage = ifCurrent(({ data }) => this.#receive(data));
+    socket.onclose = ifCurrent((closing) => this.#closed(closing));
+  }
+
+  #flush() {
+    this.#isWritable = true;
+    for (const text of this.#unconfirmed) this.#socket.send(text);
+  }
+
+  #receive(data) {
+    if (typeof data !== "string") {
+      this.#received += 1;
+      return this.#emit("binary", data);
+    }
+    const event = JSON.parse(data);
+    this.#resumeToken = event.resume_token ?? this.#resumeToken;
+    this.#problem = null;
+    if (event.type === "session.waiting") return this.#become("waiting", event);
+    if (event.type === "session.resumed") return this.#resumed(event);
+    if (event.server_event_seq) this.#note(event);
+    if (event.type === "error") {
+      const { code, message = event.error } = typeof event.error === "object" ? event.error : event;
+      this.#problem = { code, message };
+      if (this.#state === "open") this.#emit("problem", this.#problem);
+    }
+    this.#emit(event.type, event);
+  }
+
+  #note({ server_event_seq, inputs_received }) {
+    if (this.#state !== "open") this.#become("open");
+    if (Math.floor(server_event_seq / ACK_EVERY) > Math.floor((this.#received - 1) / ACK_EVERY)) {
+      this.#socket.send(JSON.stringify({ type: "session.event_ack", server_event_seq }));
+    }
+    this.#received = server_event_seq;
+    this.#confirm(inputs_received);
+  }
+
+  #confirm(count) {
+    for (; this.#confirmed < count && this.#unconfirmed.length; this.#confirmed += 1) {
+      this.#unconfirmedChars -= this.#unconfirmed.shift().length;
+    }
+  }
+
+  #closed({ code, reason }) {
+    this.#isWritable = false;
+    const isCut = [1001, 1006].includes(code) || reason === "resume";
+    const mayGoOn = this.#state === "resuming" ? !FINAL_CODES.includes(this.#problem?.code) : isCut;
+    if (this.#resumeToken && mayGoOn) {
+      clearTimeout(this.#timer);
+      this.#timer = setTimeout(this.#resume, this.#state === "resuming" ? RETRY_MS : 0);
+    } else if (code === 1000 && !reason) {
+      this.#end(null);
+    } else {
+      this.#end(this.#problem ?? (reason ? { code: reason, message: reason } : LOST));
+    }
+  }
+
+  // The old socket is left open: to close it properly would end the session.
+  #resume = () => {
+    if (!this.#resumeToken) return;
+    if (this.#state !== "resuming") {
+      this.#giveUpAt = Date.now() + HOLD_MS;
+      this.#become("resuming");
+    }
+    if (Date.now() > this.#giveUpAt) return this.#end(LOST);
+    if (this.#socket.readyState === WebSocket.CONNECTING) this.#socket.close();
+    const url = new URL(this.#url);
+    url.searchParams.set("resume_token", this.#resumeToken);
+    url.searchParams.set("last_seq", this.#received);
+    url.searchParams.set("resume_attempt", ++this.#attempts);
+    this.#isWritable = false;
+    this.#connect(url);
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(this.#resume, ATTEMPT_MS);
+  };
+
+  #resumed({ inputs_received }) {
+    clearTimeout(this.#timer);
+    if (inputs_received < this.#confirmed) return this.#end(LOST);
+    this.#confirm(inputs_received);
+    this.#flush();
+    this.#become("open");
+  }
+
+  #end(problem) {
+    if (this.#state === "closed") return;
+    clearTimeout(this.#timer);
+    removeEventListener("online", this.#resume);
+    const socket = this.#socket;
+    this.#socket = null;
+    this.#isWritable = false;
+    socket.close(1000);
+    this.#become("closed", { problem });
+  }
+
+  #become(state, { position, problem } = {}) {
+    this.#state = state;
+    this.#emit("state", { state, position, problem });
+  }
+
+  #emit(type, event) {
+    for (const handler of this.#handlers.get(type) ?? []) handler(event);
+  }
+}
+
+/** An HTTP route's JSON. A failure is thrown as an Error with a `code`. */
+export async function request(route, { gateway = location.href, key, method = "GET" } = {}) {
+  // A header holds bytes, which the browser takes as Latin-1.
+  const bearer = String.fromCharCode(...new TextEncoder().encode(`Bearer ${key}`));
+  const headers = key ? { Authorization: bearer } : {};
+  let failure = LOST;
+  try {
+    const signal = AbortSignal.timeout(ATTEMPT_MS);
+    const reply = await fetch(new URL(route, gateway), { method, headers, signal });
+    const body = await reply.json();
+    if (reply.ok) return body;
+    failure = body.error ?? failure;
+  } catch {
+    // No answer, or one from a proxy in front of a gateway that is away.
+  }
+  throw Object.assign(new Error(failure.message), { code: failure.code });
+}
+
+/** In a product, your server does this, so that the page never sees the API key. */
+export async function mintSecret(options) {
+  return (await request("/v1/realtime/client_secrets", { ...options, method: "POST" })).value;
+}
+
+export function toBase64(buffer) {
+  const bytes = new Uint8Array(buffer);
+  let text = "";
+  for (let at = 0; at < bytes.length; at += 8192) {
+    text += String.fromCharCode(...bytes.subarray(at, at + 8192));
+  }
+  return btoa(text);
+}
+
+export function fromBase64(text) {
+  return Uint8Array.from(atob(text), (char) => char.charCodeAt(0)).buffer;
+}

@@ -1,0 +1,150 @@
+// Fleet: the workers, who is on them and who waits, for the operator alone.
+
+import { access } from "./access.js";
+import { Chart } from "./chart.js";
+import { request } from "./client.js";
+import { element, fromTemplate, inLog, partsOf, reconcile, setText } from "./dom.js";
+import { explain } from "./problems.js";
+import { ownSessions } from "./studio.js";
+
+const MAX_SLOTS_DRAWN = 48;
+const MEDIA = ["Audio", "Visual", "VideoChunk"];
+const LOCKED =
+  "This view needs the operator's token, which is the gateway's --auth-token. " +
+  "A tenant's key is not enough.";
+
+const root = document.querySelector("[data-view=fleet]");
+const parts = partsOf(root);
+const charts = { firstOutput: new Chart(parts.firstOutput), step: new Chart(parts.step) };
+let fleet = null;
+let followed = null; // The session whose timeline is shown, and how far it has been read.
+
+export async function refresh() {
+  // During a call it reads on unseen, so that the charts have a past.
+  if (root.hidden && !document.querySelector("[data-state=open]")) return;
+  const isLocked = access.role !== "operator";
+  if (isLocked || parts.notice.textContent === LOCKED) setText(parts.notice, isLocked ? LOCKED : "");
+  parts.body.hidden = isLocked;
+  if (isLocked) return;
+  fleet = await request("/v1/fleet", { key: access.key });
+  showTotals();
+  reconcile(parts.workers, fleet.workers, makeWorker, showWorker);
+  reconcile(parts.sessions, fleet.sessions, makeSession, showSession);
+  for (const { kind, at_ms, ms } of fleet.first_outputs) charts.firstOutput.add(kind, at_ms, ms);
+  for (const { kind, step_ms } of fleet.workers) {
+    if (step_ms !== null) charts.step.add(kind, fleet.now_ms, step_ms);
+  }
+  for (const chart of Object.values(charts)) chart.draw(fleet.now_ms);
+  if (fleet.sessions.some(({ id }) => id === followed?.id)) await extendTimeline(followed);
+}
+
+function showTotals() {
+  const total = (name) => fleet.pools.reduce((sum, pool) => sum + pool[name], 0);
+  const waiting = fleet.pools.filter((pool) => pool.waiting_callers);
+  setText(parts.workerCount, total("workers"));
+  setText(parts.sessionCount, total("occupied_slots"));
+  setText(parts.freeCount, total("free_slots"));
+  setText(parts.waitingCount, total("waiting_callers"));
+  setText(parts.waitingFor, waiting.length ? `for ${waiting.map(({ kind }) => kind).join(", ")}` : "");
+}
+
+function makeWorker({ id }) {
+  const card = fromTemplate("worker");
+  const { drain } = partsOf(card);
+  drain.setAttribute("aria-label", `Drain ${id}`);
+  drain.addEventListener("click", () => drainWorker(id));
+  return card;
+}
+
+function showWorker(card, worker) {
+  const { kind, model, where, slots, load, drain } = partsOf(card);
+  const own = fleet.sessions.filter((s) => s.worker === worker.id && isOwn(s) && !s.closed_at_ms);
+  card.classList.toggle("yours", own.length > 0);
+  card.classList.toggle("draining", !worker.is_accepting);
+  setText(kind, worker.kind);
+  setText(model, worker.model);
+  setText(where, `${worker.id} · ${worker.host}`);
+  setText(load, `${worker.sessions} of ${worker.slots} slots${own.length ? " · your call" : ""}`);
+  setText(drain, worker.is_accepting ? "Drain" : "Draining…");
+  const drawn = Math.min(worker.slots, MAX_SLOTS_DRAWN);
+  const taken = Math.ceil((worker.sessions * drawn) / (worker.slots || 1));
+  const look = (at) => (at >= taken ? "" : at < own.length ? "yours" : "taken");
+  slots.replaceChildren(...Array.from({ length: drawn }, (_, at) => element("i", { className: look(at) })));
+}
+
+async function drainWorker(id) {
+  const worker = fleet.workers.find((candidate) => candidate.id === id);
+  if (!worker.is_accepting) return;
+  const others = fleet.workers.filter((w) => w !== worker && w.model === worker.model && w.is_accepting);
+  const room = others.reduce((sum, other) => sum + other.slots - other.sessions, 0);
+  const warning =
+    `No other worker has room for ${worker.model}. Its calls move when one has started, which ` +
+    "`duplexfleet up` sees to, or else end when the drain times out.\n\nDrain it?";
+  if (room < Math.max(worker.sessions, 1) && !confirm(warning)) return;
+  try {
+    await request(`/v1/fleet/workers/${id}/drain`, { key: access.key, method: "POST" });
+    setText(parts.notice, "");
+  } catch (problem) {
+    setText(parts.notice, explain(problem));
+  }
+}
+
+function makeSession({ id }) {
+  const row = fromTemplate("session");
+  partsOf(row).follow.addEventListener("click", () => {
+    followed = { id, in: 0, out: 0 };
+    parts.timeline.replaceChildren();
+    setText(parts.followed, id);
+    parts.timelinePanel.hidden = false;
+    parts.timelinePanel.scrollIntoView({ block: "nearest" });
+  });
+  return row;
+}
+
+function showSession(row, session) {
+  const cells = partsOf(row);
+  row.classList.toggle("yours", isOwn(session));
+  row.classList.toggle("over", session.closed_at_ms !== null);
+  cells.follow.setAttribute("aria-pressed", session.id === followed?.id);
+  setText(cells.follow, session.id.slice(0, 8) + (isOwn(session) ? " (you)" : ""));
+  setText(cells.tenant, session.tenant || "–");
+  setText(cells.kind, session.kind + (session.is_job ? " job" : ""));
+  setText(cells.worker, session.worker);
+  setText(cells.state, session.error ?? session.state);
+  setText(cells.moves, session.moves);
+  setText(cells.length, `${Math.round(session.duration_ms / 1000)} s`);
+}
+
+function isOwn({ name }) {
+  return ownSessions.has(name);
+}
+
+async function extendTimeline(cursor) {
+  const query = new URLSearchParams({ after_in: cursor.in, after_out: cursor.out });
+  const { events } = await request(`/v1/fleet/sessions/${cursor.id}/events?${query}`, { key: access.key });
+  if (cursor !== followed) return;
+  inLog(parts.timeline, () => {
+    for (const event of events) {
+      cursor[event.direction] = event.seq;
+      addToTimeline(event);
+    }
+  });
+}
+
+/** A run of media, in either direction, is one line for each. */
+function addToTimeline({ direction, at_ms, type, summary }) {
+  const isMedia = MEDIA.includes(type);
+  const last = parts.timeline.lastElementChild;
+  const run = [last, last?.previousElementSibling];
+  const same = last?.dataset.run && run.find((line) => line?.dataset.run === direction + type);
+  if (isMedia && same) return setText(partsOf(same).count, `× ${++same.dataset.count}`);
+  const line = fromTemplate("moment");
+  const cells = partsOf(line);
+  if (isMedia) Object.assign(line.dataset, { run: direction + type, count: 1 });
+  line.classList.add(direction);
+  setText(cells.time, `${(at_ms / 1000).toFixed(2)} s`);
+  setText(cells.direction, direction);
+  setText(cells.type, type);
+  setText(cells.summary, summary);
+  parts.timeline.append(line);
+}

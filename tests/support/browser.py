@@ -1,0 +1,104 @@
+"""Real headless Chromium, whose microphone and camera play files."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import wave
+
+from playwright.async_api import async_playwright, expect
+
+from tests.support.footage import saved
+from tests.support.waiting import PATIENCE_S, eventually
+
+_NAMES = "chromium", "chromium-browser", "google-chrome"
+_OFFLINE = "--disable-background-networking", "--disable-component-update", "--disable-sync"
+# Notes what the page's speaker has played to its end, and what it has cut short.
+_LISTENER = """
+window.heard = { pieces: 0, peak: 0, overlaps: 0, stopped: 0 };
+const { start, stop } = AudioBufferSourceNode.prototype;
+let endsAt = 0;
+AudioBufferSourceNode.prototype.start = function (at) {
+  heard.overlaps += at < endsAt - 1e-6;
+  endsAt = at + this.buffer.duration;
+  this.addEventListener("ended", () => {
+    heard.pieces += 1;
+    heard.peak = this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b), heard.peak);
+  });
+  return start.call(this, at);
+};
+AudioBufferSourceNode.prototype.stop = function () {
+  [heard.stopped, endsAt] = [heard.stopped + 1, 0];
+  return stop.call(this);
+};
+"""
+
+expect.set_options(timeout=PATIENCE_S * 1000)
+
+
+def find_chromium():
+    found = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)
+    assert found, "Chromium is missing: run `make chromium`, or name it in CHROMIUM"
+    return found
+
+
+def microphone(path, samples, rate_hz):
+    """The flag for a microphone that plays these samples, again and again."""
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate_hz, 0, "NONE", ""))
+        file.writeframes((samples * 32767).astype("<i2").tobytes())
+    return f"--use-file-for-fake-audio-capture={path}"
+
+
+def camera(path, pictures):
+    """The same for a camera, at 30 pictures a second."""
+    path.write_bytes(b"".join(saved(picture, "JPEG") for picture in pictures))
+    return f"--use-file-for-fake-video-capture={path}"
+
+
+@contextlib.asynccontextmanager
+async def browsing(gateway, view, *flags, allows_devices=True, **options):
+    """The page at `view`. The test fails if it logs an error or asks another host for anything."""
+    origin = gateway.url.replace("ws", "http")
+    permission = "--use-fake-ui-for-media-stream" if allows_devices else "--deny-permission-prompts"
+    resolving = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    args = [*_OFFLINE, "--no-proxy-server", resolving, "--use-fake-device-for-media-stream"]
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=find_chromium(), args=[*args, permission, *flags]
+        )
+        try:
+            page = await browser.new_page(**options)
+            page.set_default_timeout(PATIENCE_S * 1000)
+            page.errors = errors = []
+            page.on("console", lambda m: m.type == "error" and errors.append(m.text))
+            page.on("pageerror", lambda error: errors.append(error.stack))
+            page.on("request", lambda r: _is_own(r.url, origin) or errors.append(r.url))
+            await page.add_init_script(_LISTENER)
+            await page.goto(f"{origin}/#{view}")
+            try:
+                yield page
+            except (AssertionError, TimeoutError) as failure:
+                failure.add_note(f"console: {errors}\npage: {await page.inner_text('body')}")
+                raise
+            assert errors == []
+        finally:
+            await browser.close()
+
+
+def part(page, name):
+    return page.locator(f"[data-view]:not([hidden]) [data-part={name}]")
+
+
+async def holds(page, expression):
+    """Playwright's own waiting compiles its expression in the page, which the page forbids."""
+
+    async def check():
+        await asyncio.sleep(0.1)
+        return await page.evaluate(expression)
+
+    await eventually(check)
+
+
+def _is_own(url, origin):
+    return url.removeprefix("blob:").startswith((origin, "data:"))
