@@ -68,6 +68,7 @@ services:
       DUPLEXFLEET_AUTH_TOKEN: ${DUPLEXFLEET_AUTH_TOKEN:?put the operator's token in .env}
       DUPLEXFLEET_PORT: "8090"
       DUPLEXFLEET_MAX_WAITING: "100"
+      DUPLEXFLEET_MAX_RECORDINGS: "8" # With the jobs' 1 GiB, it leaves Redis room for calls.
     ports: ["127.0.0.1:8090:8090"]
     healthcheck:
       test:

@@ -30,6 +30,8 @@ spec:
             # The waiting line is what tells an empty pool that it is wanted.
             - {name: DUPLEXFLEET_MAX_WAITING, value: "100"}
             - {name: DUPLEXFLEET_MAX_WAIT, value: "300"}
+            # With the jobs' 1 GiB, these leave a quarter of Redis's memory for calls.
+            - {name: DUPLEXFLEET_MAX_RECORDINGS, value: "8"}
           ports:
             - {name: http, containerPort: 8090}
           resources:

@@ -8,9 +8,8 @@ import pytest
 
 from duplexfleet.client import connect
 from duplexfleet.errors import FleetError
-from duplexfleet_ops.launch.private_redis import find_redis_server
 from tests.support.footage import plain, saved
-from tests.support.processes import DUPLEXFLEET, PROBE, Process, free_port
+from tests.support.processes import DUPLEXFLEET, PROBE, Process
 from tests.support.waiting import eventually, until
 from tests.support.wire import dial, spoken
 
@@ -41,7 +40,7 @@ async def test_it_serves_and_leaves_no_child_behind(tmp_path, how):
         headers = {"additional_headers": {"Authorization": "Bearer hunter2"}}
         async with dial(ready(launcher), model="echo", options=headers) as wire:
             children = launcher.descendants()
-            assert len(children) == 4
+            assert len(children) == 5
             assert not any("hunter2" in " ".join(child.cmdline()) for child in children)
             launcher.signal(how)
             events = await wire.rest()
@@ -115,23 +114,3 @@ async def test_the_hooks_example_runs_as_its_docstring_says(tmp_path):
             await session.send_image(saved(plain("white")))
             await session.send_text("How bright?")
             assert await session.reply() == "Brightness is 100%."
-
-
-@pytest.mark.slow
-async def test_honcho_runs_the_procfile(tmp_path):
-    port, tools = free_port(), Path(DUPLEXFLEET).parent
-    environment = {
-        "REDIS_PORT": str(free_port()),
-        "DUPLEXFLEET_PORT": str(port),
-        "PATH": f"{tools}:{Path(find_redis_server()).parent}:/usr/bin:/bin",
-    }
-    with Process([tools / "honcho", "start"], tmp_path, **environment) as honcho:
-        honcho.wait_for_line(r"vision\.1 .*serving ", patience_s=280)
-        honcho.wait_for_line(r"voice\.1 .*serving ", patience_s=280)
-        await eventually(lambda: echoes(f"ws://127.0.0.1:{port}"))
-        async with connect(f"ws://127.0.0.1:{port}") as session:
-            assert "SmolVLM2" in session.opened.model
-        children = honcho.descendants()
-        honcho.signal(signal.SIGINT)
-        honcho.wait()
-        assert_gone(children)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,7 +66,9 @@ def image(target):
 
 def containers(deployment):
     if deployment == "compose":
-        services = yaml.safe_load(compose_config(**DOTENV).stdout)["services"]
+        config = compose_config(**DOTENV)
+        assert config.returncode == 0, config.stderr
+        services = yaml.safe_load(config.stdout)["services"]
         return {name: _from_service(service) for name, service in services.items()}
     rendered = manifests.render(deployment)
     return {
@@ -76,8 +79,9 @@ def containers(deployment):
 
 def compose_config(**environment):
     """With these variables in place of the user's own .env."""
-    flags = ["--file", "compose.yaml", "--env-file", "/dev/null"]
-    return tools.run("compose", *flags, "config", cwd=ROOT, **environment)
+    with tempfile.NamedTemporaryFile() as empty:
+        flags = ["--file", "compose.yaml", "--env-file", empty.name]
+        return tools.run("compose", *flags, "config", cwd=ROOT, **environment)
 
 
 def _from_pod(pod, rendered):

@@ -158,6 +158,14 @@ def test_the_ingress_leads_to_every_route_but_those_that_ask_for_no_token(manife
     assert {route for route in routes if not is_routed(route)} == {"/health", "/metrics", "/ready"}
 
 
+def test_the_ingress_outlasts_an_idle_call_and_passes_the_largest_upload(manifests):
+    annotations = manifests.named("Ingress", "gateway")["metadata"]["annotations"]
+    proxy = {name.rpartition("/proxy-")[2]: value for name, value in annotations.items()}
+    limits = GatewaySettings()
+    assert min(int(proxy["read-timeout"]), int(proxy["send-timeout"])) > limits.idle_timeout_s
+    assert int(proxy["body-size"].removesuffix("m")) * 2**20 > limits.max_upload_bytes
+
+
 def paths_of(routes):
     paths = set()
     for route in routes:

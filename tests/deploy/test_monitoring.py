@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy import tools
 from tests.deploy.manifests import render, scaling_queries
-from tests.support.processes import ROOT
+from tests.support.processes import DUPLEXFLEET, ROOT, Process
 from tests.support.wire import dial
 
 ALERTS = ROOT / "monitoring" / "alerts.yaml"
@@ -27,16 +27,20 @@ def test_promtool_accepts_the_alerts_and_they_fire_when_they_should():
 
 @pytest.fixture(scope="module")
 def live(module_fleet):
-    worker = module_fleet.worker("echo", "--metrics-port", 0)
-    return module_fleet.gateway(), worker.wait_for_line(r"metrics on (http://\S+)")[1]
+    where = module_fleet.settings.as_environment()
+    runner = Process([DUPLEXFLEET, "jobs", "--metrics-port", 0], module_fleet.folder, **where)
+    others = module_fleet.enter_context(runner), module_fleet.worker("echo", "--metrics-port", 0)
+    runner.wait_for_line("running jobs")
+    urls = [process.wait_for_line(r"metrics on (http://\S+)")[1] for process in others]
+    return module_fleet.gateway(), urls
 
 
 @pytest.fixture
 async def exported(live):
     """The values of each label of each series, during a call."""
-    gateway, worker_url = live
+    gateway, urls = live
     async with dial(gateway, model="echo"), httpx.AsyncClient(trust_env=False) as http:
-        pages = [gateway.get("/metrics"), await http.get(f"{worker_url}/metrics")]
+        pages = [gateway.get("/metrics"), *[await http.get(f"{url}/metrics") for url in urls]]
     series = {}
     for family in (f for page in pages for f in text_string_to_metric_families(page.text)):
         for sample in family.samples:
