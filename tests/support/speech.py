@@ -1,10 +1,13 @@
 """Spoken test input, made with Piper."""
 
 import functools
+import json
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from huggingface_hub import hf_hub_download
-from piper import PiperVoice, SynthesisConfig
+from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from duplexfleet.media.audio import resample
 
@@ -12,8 +15,13 @@ from duplexfleet.media.audio import resample
 @functools.cache
 def _voice(name):
     path = f"en/en_US/{name}/medium/en_US-{name}-medium.onnx"
-    hf_hub_download("rhasspy/piper-voices", f"{path}.json")
-    return PiperVoice.load(hf_hub_download("rhasspy/piper-voices", path))
+    config = json.loads(Path(hf_hub_download("rhasspy/piper-voices", f"{path}.json")).read_bytes())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # More would spin on cores that other tests need.
+    network = onnxruntime.InferenceSession(
+        hf_hub_download("rhasspy/piper-voices", path), options, ["CPUExecutionProvider"]
+    )
+    return PiperVoice(network, PiperConfig.from_dict(config))
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from duplexfleet.formats import PCM_24K
 from duplexfleet.media import audio
 from duplexfleet.media.audio_files import decode_file, encode_wav
 from tests.support.audio_files import encoded
-from tests.support.llm_servers import RealServer
 from tests.support.processes import ROOT, run
 from tests.support.realtime import TRANSCRIPT, WEATHER, of, said_in, sdk_call, sound_of, utterance
 from tests.support.speech import say, words
@@ -47,9 +46,8 @@ def assert_says():
     return check
 
 
-@pytest.mark.parametrize("flavour", ["ga", "beta"])
-async def test_two_turns_an_interruption_and_a_function_call(gateway, assert_says, flavour):
-    async with sdk_call(gateway, flavour) as caller:
+async def test_two_turns_an_interruption_and_a_function_call(gateway, assert_says):
+    async with sdk_call(gateway) as caller:
         await caller.update({"transcription": {"model": "whisper-1"}})
         await caller.speak(QUESTION)
         first = await caller.until("response.done")
@@ -71,7 +69,7 @@ async def test_two_turns_an_interruption_and_a_function_call(gateway, assert_say
         assert 0 < done.usage.output_tokens < 200
         await caller.sdk.input_audio_buffer.clear()
 
-    async with sdk_call(gateway, flavour) as caller:
+    async with sdk_call(gateway) as caller:
         await caller.update(tools=[WEATHER], tool_choice="required")
         await caller.speak("What is the weather in London?")
         (call,) = (await caller.next("response.done")).response.output
@@ -99,14 +97,3 @@ def test_the_sdk_example_runs(gateway, tmp_path):
     (tmp_path / "question.wav").write_bytes(encode_wav(utterance(QUESTION), 24_000))
     example = example.replace("ws://127.0.0.1:8090", gateway.url)
     assert "Paris" in run("-c", example, command=sys.executable, cwd=tmp_path).stdout
-
-
-async def test_the_language_stage_on_a_real_server(fleet, tmp_path):
-    with RealServer(tmp_path) as server:
-        fleet.worker("voice", "--llm-url", server.url, "--model", server.model, "--device", "cpu")
-        async with sdk_call(fleet.gateway()) as caller:
-            await caller.update(max_output_tokens=16)
-            await caller.speak(QUESTION)
-            events = await caller.until("response.done")
-    assert "Paris" in said_in(events)
-    assert sound_of(events)

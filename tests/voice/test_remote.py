@@ -43,6 +43,7 @@ from tests.support.llm_servers import (
     wait_for,
 )
 from tests.support.processes import free_port
+from tests.support.realtime import said_in, sdk_call, sound_of
 from tests.support.waiting import PATIENCE_S, eventually
 
 KEY = "sk-open-sesame"
@@ -348,9 +349,9 @@ async def test_a_fault_fails_one_reply_and_names_its_cause(
         await pieces_of(model)
     assert raised.value.code == Code.RESPONSE_FAILED
     assert not re.search(f"private|127.0.0.1|{KEY}", raised.value.message)
-    (line,) = caplog.messages
-    assert logged in line
-    assert len(line) < 400
+    (record,) = caplog.records
+    assert (logged in record.detail, "private" in record.message) == (True, False)
+    assert len(record.message + record.detail) < 400
     assert words(await pieces_of(model)) == "All right."
     assert len(server.requests) == 2
 
@@ -464,6 +465,18 @@ async def test_a_fitted_prompt_is_within_a_real_tokenizers_count(real_server):
         await pieces_of(model, prompt(*history, max_new_tokens=2), meter)
     assert 200 < meter.input_tokens <= 398
     assert (meter.output_tokens, meter.is_cut_short) == (2, True)
+
+
+@pytest.mark.slow
+async def test_a_worker_hears_and_speaks_around_a_real_server(real_server, fleet):
+    flags = "--llm-url", real_server.url, "--model", real_server.model, "--device", "cpu"
+    fleet.worker("voice", *flags, "--llm-timeout", PATIENCE_S)
+    async with sdk_call(fleet.gateway()) as caller:
+        await caller.update(max_output_tokens=16)
+        await caller.speak("What is the capital of France?")
+        events = await caller.until("response.done")
+    assert "Paris" in said_in(events)
+    assert sound_of(events)
 
 
 @pytest.mark.slow
