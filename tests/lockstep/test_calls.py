@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import shutil
 import threading
@@ -16,6 +17,7 @@ from duplexfleet.formats import PCM_16K
 from duplexfleet.lockstep import FLOAT_24K, FRAME_SAMPLES
 from duplexfleet.tasks import running
 from duplexfleet_workers.lockstep import LockstepDriver
+from duplexfleet_workers.models.lockstep.engine import loading
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_PERSONA
 from duplexfleet_workers.models.lockstep.words import Speller
@@ -348,17 +350,21 @@ async def test_after_a_crash_answers_that_were_never_sent_are_made_again(model):
     assert_same(second.output, await said(model, heard(noise(6))))
 
 
-async def test_a_call_many_times_the_context_has_a_flat_checkpoint_that_still_restores(model):
-    context, sizes = model.bundle.engine.history_frames, []
-    async with call(model, **SEEDED) as session:
-        for _ in range(3):
-            await session.settle(heard(noise(context)))
-            checkpoint = session.adapter.checkpoint()
-            sizes.append(sum(map(len, checkpoint.values())))
-    assert len(frames_of(session.output)) == 3 * context
-    assert max(b - a for a, b in itertools.pairwise(sizes)) < sizes[0] / 4
-    async with call(model, checkpoint) as moved:
-        await moved.settle(heard(noise(2)))
+async def test_a_call_many_times_the_context_has_a_flat_checkpoint_that_still_restores(monkeypatch):
+    monkeypatch.setattr(loading, "TINY", dataclasses.replace(loading.TINY, context=128))
+    settings = {"model": "random-tiny", "device": "cpu", "slots": 1, "default_persona": "Ada"}
+    async with loaded(LockstepModel, **settings) as model:
+        context, sizes = model.bundle.engine.history_frames, []
+        async with call(model, **SEEDED) as session:
+            for _ in range(3):
+                await session.settle(heard(noise(context)))
+                checkpoint = session.adapter.checkpoint()
+                sizes.append(sum(map(len, checkpoint.values())))
+        assert len(frames_of(session.output)) == 3 * context
+        tokens_bytes = sizes[0] - len(checkpoint["audio"])  # The audio would hide a leak.
+        assert max(b - a for a, b in itertools.pairwise(sizes)) < tokens_bytes / 4
+        async with call(model, checkpoint) as moved:
+            await moved.settle(heard(noise(2)))
     assert len(frames_of(moved.output)) == 2
 
 
