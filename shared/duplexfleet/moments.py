@@ -1,8 +1,8 @@
 """A session's events as an onlooker gets them: from both streams, timed, and perhaps with holes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from duplexfleet.conversation import Message, Setup, Speech
 from duplexfleet.envelope import EnvelopeError, Unpacker
@@ -20,6 +20,7 @@ from duplexfleet.events import (
 from duplexfleet.formats import AudioFormat
 
 Direction = Literal["in", "out"]
+_Time = Annotated[int, Meta(ge=0, le=2**62)]
 
 _WRITERS_CLOCK = slice(2, 10)  # Of an envelope.
 
@@ -29,8 +30,8 @@ class Moment(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     direction: Direction
     seq: int  # Of the event's last entry in its stream.
-    written_us: int  # On the clock of the gateway or worker that wrote it.
-    stored_ms: int | None = None  # On Redis's clock. Only a recording has it.
+    written_us: _Time  # On the clock of the gateway or worker that wrote it.
+    stored_ms: _Time | None = None  # On Redis's clock. Only a recording has it.
     missed_entries: int = 0  # Of its stream, just before it: gone, or unknown to this release.
     event: Input | Output
 

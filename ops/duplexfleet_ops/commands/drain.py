@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 from time import monotonic
 
 import uvloop
@@ -12,7 +13,7 @@ from duplexfleet.plane import registry
 from duplexfleet.plane.pipe import Pipe, open_pipe
 from duplexfleet.plane.registry import LiveWorker
 from duplexfleet.settings import RedisSettings
-from duplexfleet_ops import flags
+from duplexfleet_ops import flags, reports
 
 _POLL_S = 0.1
 
@@ -23,13 +24,19 @@ class DrainSettings(RedisSettings):
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("worker", metavar="WORKER", help="its id, or its pid if no other has it")
+    reports.add_json_flag(parser)
     given = flags.parse(parser, argv, {"drain": DrainSettings})
     name = str(given.pop("worker"))
-    uvloop.run(_drain(name, DrainSettings.load(given)))
+    worker = uvloop.run(_drain(name, DrainSettings.load(given)))
+    if given["json"]:
+        print(json.dumps({"id": worker.id, "sessions": worker.sessions}, indent=2))
+    else:
+        print(f"{worker.id} is drained; it had {worker.sessions} sessions")
     return 0
 
 
-async def _drain(name: str, settings: DrainSettings) -> None:
+async def _drain(name: str, settings: DrainSettings) -> LiveWorker:
+    """Return the worker as it was before."""
     async with open_pipe(settings) as pipe:
         worker = _named(name, await registry.live_workers(pipe))
         await registry.ask_to_drain(pipe, worker.id)
@@ -40,7 +47,7 @@ async def _drain(name: str, settings: DrainSettings) -> None:
             if now.advert.accepting:
                 await registry.ask_to_drain(pipe, worker.id)
             await asyncio.sleep(_POLL_S)
-    print(f"{worker.id} is drained; it had {worker.sessions} sessions")
+    return worker
 
 
 def _named(name: str, workers: list[LiveWorker]) -> LiveWorker:

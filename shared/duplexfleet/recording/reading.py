@@ -12,7 +12,7 @@ import msgspec
 
 from duplexfleet.errors import excerpt
 from duplexfleet.limits import KIB, MIB
-from duplexfleet.moments import Moment
+from duplexfleet.moments import Ear, Moment
 from duplexfleet.recording.contents import EVENTS, FORMAT, MANIFEST, VERSION, Manifest, Recording
 
 MAX_EVENTS_BYTES = 512 * MIB
@@ -22,7 +22,8 @@ _LINE_OVERHEAD_BYTES = 256  # So that a flood of tiny lines meets the bound too.
 # zipfile unpacks the other methods with no bound on what comes out.
 _METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 _ENCRYPTED = 1
-_BAD_JSON = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_MAX_RATE_HZ, _MAX_CHANNELS = 768_000, 64
+_BAD_JSON = msgspec.DecodeError, ValueError, OverflowError, RecursionError
 _BAD_ZIP = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, ValueError
 
 
@@ -79,7 +80,7 @@ def _manifest(text: bytes) -> Manifest:
 
 
 def _moments(member: IO[bytes], max_bytes: int) -> Iterator[Moment]:
-    decode, left_bytes = msgspec.json.Decoder(Moment).decode, max_bytes
+    decode, ear, left_bytes = msgspec.json.Decoder(Moment).decode, Ear(), max_bytes
     for number in itertools.count(1):
         if not (line := member.readline(left_bytes + 1)):
             return
@@ -87,9 +88,18 @@ def _moments(member: IO[bytes], max_bytes: int) -> Iterator[Moment]:
             raise RecordingError(f"its events are over the limit of {max_bytes} bytes")
         if line := line.removeprefix(codecs.BOM_UTF8).strip():
             try:
-                yield decode(line)
+                yield _checked(decode(line), ear)
             except _BAD_JSON as error:
                 raise RecordingError(f"{EVENTS}, line {number}: {_fault(error, line)}") from None
+
+
+def _checked(moment: Moment, ear: Ear) -> Moment:
+    """What a gateway would have refused, and the types alone let through."""
+    msgspec.msgpack.encode(moment.event)  # JSON has larger numbers than a stream can carry.
+    layout = sound.format if (sound := ear.audio_in(moment.event)) else None
+    if layout and not (0 < layout.rate_hz <= _MAX_RATE_HZ and 0 < layout.channels <= _MAX_CHANNELS):
+        raise ValueError(f"audio cannot have {layout.channels} channels at {layout.rate_hz} Hz")
+    return moment
 
 
 def _fault(error: Exception, text: bytes) -> str:

@@ -1,0 +1,1 @@
+"""What `duplexfleet doctor` checks."""

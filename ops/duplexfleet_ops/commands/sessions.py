@@ -1,0 +1,45 @@
+"""`duplexfleet sessions`"""
+
+import argparse
+import unicodedata
+
+import msgspec
+import uvloop
+
+from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.sessions import SessionInfo, list_sessions
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import fleet_rows, inspection, reports
+
+_COLUMNS = (
+    *("id", "name", "tenant", "model", "state", "time", "worker"),
+    *("moves", "late", "dropped", "recording", "error"),
+)
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("--all", action="store_true", help="also those that have closed lately")
+    parser.add_argument("--tenant", help="only this tenant's")
+    parser.add_argument("--model", help="only those of this model or kind")
+    parser.add_argument("--worker", metavar="ID", help="only this worker's")
+    args, settings = inspection.parse(parser, argv)
+    sessions = [session for session in uvloop.run(_read(settings)) if _is_wanted(session, args)]
+    rows = list(map(msgspec.to_builtins if args.json else fleet_rows.session_row, sessions))
+    if_empty = "No sessions." if args.all else "No open sessions. --all adds the closed ones."
+    reports.show(rows, _COLUMNS, args.json, if_empty)
+    return 0
+
+
+async def _read(settings: RedisSettings) -> list[SessionInfo]:
+    async with open_pipe(settings) as pipe:
+        return await list_sessions(pipe)
+
+
+def _is_wanted(session: SessionInfo, args: argparse.Namespace) -> bool:
+    tenant = args.tenant and unicodedata.normalize("NFC", args.tenant.strip())
+    return (
+        (args.all or session.is_open)
+        and tenant in (None, session.tenant)
+        and args.model in (None, session.model, session.kind)
+        and args.worker in (None, session.worker)
+    )

@@ -1,0 +1,67 @@
+"""`duplexfleet tail SESSION`"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+
+import msgspec
+import uvloop
+
+from duplexfleet.errors import excerpt
+from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.sessions import SessionInfo, find_session
+from duplexfleet.plane.timeline import TimelineReader
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import fleet_rows, inspection
+from duplexfleet_ops.timeline_rows import HEADING, rows_of
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    inspection.add_session_argument(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until it has closed")
+    args, settings = inspection.parse(parser, argv)
+    with inspection.until_output_closes():
+        uvloop.run(_tail(args, settings))
+    return 0
+
+
+async def _tail(args: argparse.Namespace, settings: RedisSettings) -> None:
+    async with open_pipe(settings) as pipe:
+        reader = TimelineReader(pipe, await find_session(pipe, args.session))
+        if not args.json:
+            print(_title(reader.session), HEADING, sep="\n", flush=True)
+        is_empty = True
+        async for lines in reader.follow() if args.follow else reader.lines():
+            is_empty = False
+            rows = map(json.dumps, msgspec.to_builtins(lines)) if args.json else rows_of(lines)
+            print(*rows, sep="\n", flush=True)
+        notes = _notes(reader.session, is_empty, args.follow)
+        print(*notes, sep="\n", file=sys.stderr if args.json else sys.stdout, flush=True)
+
+
+def _title(session: SessionInfo) -> str:
+    name, model = excerpt(session.full_name, 200), excerpt(session.model, 200)
+    return f"{session.id} ({name}): {model} on {session.worker}, through {session.gateway}"
+
+
+def _notes(session: SessionInfo, is_empty: bool, was_followed: bool) -> Iterator[str]:
+    if is_empty and session.inputs:
+        yield "Redis no longer holds its events."
+    if session.recording == "cut_short":
+        yield "Its recording was cut short by --max-recording-bytes."
+    elif not session.recording:
+        yield "It is not recorded, so only its latest events are kept, and TO REDIS is not known."
+    if was_followed and session.is_open:
+        yield "Redis no longer has its record: it has closed, or Redis has lost its data."
+        return
+    used, error = session.used, f" with {excerpt(session.error)}" if session.error else ""
+    yield (
+        f"{session.state.capitalize()}{error} after {fleet_rows.clock_time(session.duration_ms)}."
+        f" Moves: {session.moves}. Frames late: {used.late_frames}, dropped: {used.dropped_frames}."
+    )
+    if session.is_open:
+        yield (
+            f"Entries not yet reported as read: {session.unread_inputs} by the worker,"
+            f" {session.unread_outputs} by the gateway."
+        )

@@ -1,0 +1,134 @@
+"""`duplexfleet top`"""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import logging
+import sys
+from time import monotonic
+
+import msgspec
+import uvloop
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from duplexfleet.plane import registry
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, open_pipe
+from duplexfleet.plane.sessions import SessionInfo, list_sessions
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import flags, fleet_rows, inspection, reports
+
+_POOL_COLUMNS = "kind", "workers", "occupied_slots", "free_slots", "waiting_callers", "waiting_jobs"
+_SESSION_COLUMNS = (
+    *("id", "tenant", "kind", "state", "time", "in/s", "out/s"),
+    *("unread", "moves", "late", "dropped"),
+)
+_MAX_WORKERS_SHOWN = 10
+_SESSIONS_SHOWN = 20
+_PIPED_WIDTH = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    at: float
+    pools: list[registry.Pool]
+    workers: list[registry.LiveWorker]
+    sessions: list[SessionInfo]  # The open ones, the most troubled first.
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument(
+        "--interval", type=inspection.seconds, default=2.0, help="seconds between views (2)"
+    )
+    parser.add_argument(
+        "-n", "--count", type=flags.count, help="views to print (1, unless it has a terminal)"
+    )
+    args, settings = inspection.parse(parser, argv)
+    is_live = sys.stdout.isatty() and not (args.json or args.count)
+    with inspection.until_output_closes():
+        uvloop.run(_show_live(args.interval, settings) if is_live else _print(args, settings))
+    return 0
+
+
+async def _print(args: argparse.Namespace, settings: RedisSettings) -> None:
+    async with open_pipe(settings) as pipe:
+        before = None
+        for _ in range(args.count or 1):
+            await asyncio.sleep(args.interval if before else 0)
+            view = await _look(pipe)
+            if args.json:
+                print(json.dumps(_as_json(view)), flush=True)
+            else:
+                Console(width=_PIPED_WIDTH).print(_screen(view, before), "")
+            before = view
+
+
+async def _show_live(interval_s: float, settings: RedisSettings) -> None:
+    logging.disable(logging.WARNING)  # The screen tells of an outage.
+    async with open_pipe(settings) as pipe:
+        with Live(screen=True, auto_refresh=False, vertical_overflow="crop") as live:
+            before = None
+            while True:
+                try:
+                    view = await _look(pipe)
+                except RedisUnavailableError:
+                    live.update(Text("Redis does not answer. Trying again..."), refresh=True)
+                else:
+                    live.update(_screen(view, before, live.console.height), refresh=True)
+                    before = view
+                await asyncio.sleep(interval_s)
+
+
+async def _look(pipe: Pipe) -> _View:
+    pools, workers = await registry.pools(pipe), await registry.live_workers(pipe)
+    sessions = [session for session in await list_sessions(pipe) if session.is_open]
+    return _View(
+        monotonic(),
+        [pool for pool in pools if pool.workers or pool.waiting_callers or pool.waiting_jobs],
+        workers,
+        sorted(sessions, key=_trouble, reverse=True),
+    )
+
+
+def _trouble(session: SessionInfo) -> tuple[bool, float, int]:
+    bad_frames = session.used.late_frames + session.used.dropped_frames
+    return session.state != "open", bad_frames, session.unread_inputs + session.unread_outputs
+
+
+def _as_json(view: _View) -> dict[str, object]:
+    return {
+        "pools": msgspec.to_builtins(view.pools),
+        "workers": fleet_rows.worker_rows(view.workers),
+        "sessions": msgspec.to_builtins(view.sessions),
+    }
+
+
+def _screen(view: _View, before: _View | None, max_sessions: int = _SESSIONS_SHOWN) -> Group:
+    waiting = sum(pool.waiting_callers for pool in view.pools)
+    title = f"Sessions: {len(view.sessions)}  Workers: {len(view.workers)}  Waiting: {waiting}"
+    fullest = sorted(view.workers, key=lambda w: (w.advert.accepting, -w.sessions / w.advert.slots))
+    earlier = {session.id: session for session in before.sessions} if before else {}
+    elapsed_s = view.at - before.at if before else 0
+    sessions = [
+        {**fleet_rows.session_row(session), **_rates(session, earlier.get(session.id), elapsed_s)}
+        for session in view.sessions[:max_sessions]
+    ]
+    tables = (
+        reports.table(map(dataclasses.asdict, view.pools), _POOL_COLUMNS),
+        reports.table(
+            fleet_rows.worker_rows(fullest[:_MAX_WORKERS_SHOWN]), fleet_rows.WORKER_COLUMNS
+        ),
+        reports.table(sessions, _SESSION_COLUMNS),
+    )
+    return Group(Text(title, "bold"), *(Group("", table) for table in tables if table.rows))
+
+
+def _rates(now: SessionInfo, then: SessionInfo | None, elapsed_s: float) -> reports.Row:
+    if then is None:
+        return {"in/s": None, "out/s": None}
+    return {
+        "in/s": f"{max(now.inputs - then.inputs, 0) / elapsed_s:.1f}",
+        "out/s": f"{max(now.outputs - then.outputs, 0) / elapsed_s:.1f}",
+    }

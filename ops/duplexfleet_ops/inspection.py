@@ -1,0 +1,67 @@
+"""What the commands that look at a fleet share: their flags, and care with their output."""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from duplexfleet.errors import SetupError
+from duplexfleet.settings import RedisSettings
+from duplexfleet_ops import flags, reports
+
+_MAX_SECONDS = 3600
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: list[str]
+) -> tuple[argparse.Namespace, RedisSettings]:
+    # In a worker's environment DUPLEXFLEET_MODEL is its checkpoint, and must not act as a filter.
+    parser.epilog = "Only --json and the flags for Redis also read DUPLEXFLEET_<FLAG>."
+    reports.add_json_flag(parser)
+    given = flags.parse(parser, argv, {"Redis": RedisSettings})
+    return argparse.Namespace(**given), RedisSettings.load(given)
+
+
+def add_session_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "session",
+        metavar="SESSION",
+        help="its id or the start of that, or the session_id that its client saw, as [TENANT/]NAME",
+    )
+
+
+def seconds(typed: str) -> float:
+    """The type of a flag that has no settings class."""
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(typed)) <= _MAX_SECONDS:
+            return value
+    raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to {_MAX_SECONDS}, as in 0.5")
+
+
+@contextlib.contextmanager
+def until_output_closes() -> Iterator[None]:
+    """For a command whose output goes on and on, and may be piped into `head`."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """An older file stays as it was unless all of `data` is written. Only its owner may read the
+    new one, since it holds what a caller said."""
+    target = path.resolve()
+    try:
+        if target.exists() and not target.is_file():  # A device or a pipe is not to be replaced.
+            path.write_bytes(data)
+            return
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".duplexfleet-") as folder:
+            draft = Path(folder, "draft")
+            draft.touch(mode=0o600)
+            draft.write_bytes(data)
+            draft.replace(target)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None

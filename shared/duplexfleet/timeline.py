@@ -1,0 +1,154 @@
+"""A session's events as short, timed lines, for any display. No I/O here."""
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from duplexfleet import events
+from duplexfleet.errors import FleetError, excerpt
+from duplexfleet.events import Audio, Delta
+from duplexfleet.media import audio
+from duplexfleet.moments import Direction, Ear, Moment
+
+SILENT_DBFS = -100.0
+
+_MAX_VALUE_CHARS = 200
+_MAX_SUMMARY_CHARS = 400
+_MAX_DEPTH = 4
+
+
+class Sound(Struct, frozen=True):
+    """Without a declared format, audio has only a size."""
+
+    size_bytes: int
+    duration_ms: float | None = None
+    peak_dbfs: float | None = None
+
+
+class Line(Struct, frozen=True, kw_only=True):
+    at_ms: float  # Since the session was opened.
+    direction: Direction
+    seq: int
+    type: str  # Of the event; or for a delta, of its content.
+    response: int | None
+    summary: str  # Printable, though it quotes the caller.
+    sound: Sound | None
+    missed_entries: int
+    to_redis_ms: float | None  # From its writer's clock to Redis's. Only a recording tells.
+    after_input_ms: float | None  # For the first output after an input.
+    first_output_ms: float | None  # For a response's first delta: since the question.
+
+
+class Timeline:
+    """Give it a session's moments in order."""
+
+    def __init__(self, opened_at_ms: float) -> None:
+        self._opened_at_ms = opened_at_ms
+        self._ear = Ear()
+        self._waits = Waits()
+        self._input_at_ms: float | None = None
+
+    def add(self, moment: Moment) -> Line:
+        event, now_ms = moment.event, moment.unix_ms
+        input_at_ms, self._input_at_ms = self._input_at_ms, None
+        if moment.direction == "in":
+            input_at_ms, self._input_at_ms = None, now_ms
+        subject = event.content if isinstance(event, Delta) else event
+        heard = self._ear.audio_in(event)
+        sound = _sound(heard) if heard and isinstance(subject, Audio) else None
+        stored_ms = moment.stored_ms
+        return Line(
+            at_ms=round(now_ms - self._opened_at_ms, 1),
+            direction=moment.direction,
+            seq=moment.seq,
+            type=type(subject).__name__,
+            response=getattr(event, "index", None),
+            summary=describe_sound(sound) if sound else _summary(subject),
+            sound=sound,
+            missed_entries=moment.missed_entries,
+            # Redis's is in whole milliseconds.
+            to_redis_ms=None if stored_ms is None else stored_ms - moment.written_us // 1000,
+            after_input_ms=None if input_at_ms is None else round(now_ms - input_at_ms, 1),
+            first_output_ms=self._waits.ended_by(moment),
+        )
+
+
+class Waits:
+    """How long the caller waits for each response: from the question if there was one, or else
+    from the response's start, to its first delta."""
+
+    def __init__(self) -> None:
+        self._asked_at_ms: float | None = None
+        self._began_at_ms: dict[int, float] = {}
+
+    def ended_by(self, moment: Moment) -> float | None:
+        event, now_ms = moment.event, moment.unix_ms
+        if moment.missed_entries:  # The answer may be among them.
+            self._asked_at_ms, self._began_at_ms = None, {}
+        if isinstance(event, events.Text | events.Commit | events.Respond | events.SpeechStopped):
+            self._asked_at_ms = now_ms
+        elif isinstance(event, events.ResponseStarted):
+            self._began_at_ms[event.index], self._asked_at_ms = self._asked_at_ms or now_ms, None
+        elif isinstance(event, Delta | events.ResponseEnded):
+            began_at_ms = self._began_at_ms.pop(event.index, None)
+            if began_at_ms is not None and isinstance(event, Delta):
+                return round(now_ms - began_at_ms, 1)
+        return None
+
+
+def describe_sound(sound: Sound) -> str:
+    if sound.duration_ms is None:
+        return f"{sound.size_bytes} bytes, format not known"
+    if sound.peak_dbfs is None:
+        return f"{sound.size_bytes} bytes that are not valid samples"
+    level = "silent" if sound.peak_dbfs <= SILENT_DBFS else f"peak {sound.peak_dbfs:.0f} dBFS"
+    return f"{sound.duration_ms:.0f} ms, {level}"
+
+
+def _sound(heard: Audio) -> Sound:
+    size_bytes = len(heard.data)
+    if heard.format is None:
+        return Sound(size_bytes)
+    duration_ms = round(heard.format.duration_ms(size_bytes), 3)
+    try:
+        peak = float(np.abs(audio.decode(heard.data, heard.format)).max(initial=0))
+    except FleetError:
+        return Sound(size_bytes, duration_ms)
+    peak_dbfs = max(20 * math.log10(peak), SILENT_DBFS) if peak else SILENT_DBFS
+    return Sound(size_bytes, duration_ms, round(peak_dbfs, 1))
+
+
+def _summary(event: events.Event) -> str:
+    """Its fields, but for those at their defaults. So a new class of event needs no code here."""
+    fields = msgspec.to_builtins(event, builtin_types=(bytes,))
+    if not isinstance(event, events.VideoChunk):
+        fields.pop("index", None)  # The line has it.
+    return excerpt(" ".join(_pairs(fields)), _MAX_SUMMARY_CHARS)
+
+
+def _pairs(fields: dict[str, object], depth: int = 0) -> Iterator[str]:
+    for name, value in fields.items():
+        if isinstance(value, bytes) and name.endswith("_json"):
+            value = value[:_MAX_VALUE_CHARS].decode(errors="replace")
+        if name != "type" and value not in (None, "", ()):
+            yield f"{name}={_short(value, depth + 1)}"
+
+
+def _short(value: object, depth: int) -> str:
+    match value:
+        case bytes():
+            return f"<{len(value)} bytes>"
+        case str():
+            return repr(value[:_MAX_VALUE_CHARS] + "..." * (len(value) > _MAX_VALUE_CHARS))
+        case float():
+            return f"{value:g}"
+        case dict() | list() | tuple() if depth > _MAX_DEPTH:
+            return "..."
+        case dict():
+            return f"({' '.join(_pairs(value, depth))})"
+        case list() | tuple():
+            return f"[{', '.join(_short(part, depth + 1) for part in value[:_MAX_VALUE_CHARS])}]"
+    return str(value)
