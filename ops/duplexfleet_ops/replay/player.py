@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from duplexfleet import events
 from duplexfleet.errors import Code, FleetError, SetupError
 from duplexfleet.events import Input, Output
+from duplexfleet.limits import MAX_OPEN_S
 from duplexfleet.moments import Direction, Moment
 from duplexfleet.plane.calls import Call
 from duplexfleet.tasks import first_of, wait_up_to
@@ -19,6 +20,7 @@ from duplexfleet_ops.replay.script import Cue, Script, Step, renamed
 
 # A model that keeps sending, but never what is awaited, gets this many times the patience.
 _BUSY_PATIENCES = 10
+_OPEN_DEADLINE_S = 2 * MAX_OPEN_S  # The worker enforces its own limit, and says why.
 _MOMENT_OVERHEAD_BYTES = 256
 
 
@@ -58,6 +60,8 @@ class Player:
 
     async def _send_all(self, call: Call) -> None:
         """It ends only by raising: it is the worker that closes a session."""
+        if not await wait_up_to(self._has_news, _OPEN_DEADLINE_S):
+            raise FleetError(Code.WORKER_LOST, "the worker did not open the session")
         for step in self._script.steps:
             await self._wait_for_turn(step)
             event = await self._translated(step.event)
