@@ -14,6 +14,7 @@ from duplexfleet.plane.jobs.formats import Export, Job
 from duplexfleet.plane.jobs.store import SLICE_BYTES, Draft, JobLostError, JobStore, Terms
 from duplexfleet.plane.keys import Keys
 from duplexfleet.plane.pipe import Pipe
+from duplexfleet.plane.recordings import recorded_sessions
 from duplexfleet.plane.server import RedisServer
 from duplexfleet.plane.tenants import Caller
 from duplexfleet.tasks import running, wait_up_to
@@ -102,8 +103,6 @@ class Desk:
 
     async def _recorded(self, wanted: str, caller: Caller) -> str:
         """The id of the newest session with this id or name. A name is its tenant's own."""
-        from duplexfleet.plane.recordings import recorded_sessions  # It imports the codecs.
-
         matches = [
             session
             for session in await recorded_sessions(self.store.pipe)

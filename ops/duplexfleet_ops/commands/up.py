@@ -55,6 +55,7 @@ def _plan(names: list[str], given: flags.Flags) -> FleetPlan:
                 raise
             log.warning("leaving out %s: %s", name, error)
     kinds.refuse_stray_flags(given, chosen, [launch, gateway, worker, runner])
+    runner.make_recordings_dir()
     has_redis = "redis_url" in given or variable_name("redis_url") in os.environ
     return FleetPlan(
         gateway, worker, chosen, launch.workers, private_redis=not has_redis, runner=runner

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-import tempfile
+import secrets
 from pathlib import Path
 
-from duplexfleet.errors import Code, FleetError, SetupError
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane.jobs.exports import begin_export, end_export
 from duplexfleet.plane.jobs.formats import Export
 from duplexfleet.plane.pipe import Pipe
@@ -29,40 +29,33 @@ async def export(turn: Turn, spec: Export) -> Product:
     return Product.of(file, "application/zip")
 
 
-class Archive:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            message = f"cannot write in {folder} ({error.strerror}): check --recordings-dir"
-            raise SetupError(message) from None
+async def archive(pipe: Pipe, folder: Path) -> None:
+    """Write the recordings of closed sessions that no runner has written yet."""
+    for recording in await recorded_sessions(pipe):
+        if recording.is_closed and await begin_export(pipe, recording.id):
+            await _archive_one(pipe, recording.id, folder / f"{recording.id}.zip")
 
-    async def add_closed(self, pipe: Pipe) -> None:
-        for recording in await recorded_sessions(pipe):
-            if recording.is_closed and await begin_export(pipe, recording.id):
-                await self._add(pipe, recording.id)
 
-    async def _add(self, pipe: Pipe, session: str) -> None:
-        about = {"session": session}
-        try:
-            await asyncio.to_thread(self._write, session, await export_recording(pipe, session))
-        except LookupError:
-            log.warning("session %s: its recording expired unwritten", session, extra=about)
-        except OSError as error:
-            log.error("session %s: cannot write its recording: %s", session, error, extra=about)
-        else:
-            await end_export(pipe, session)
-            log.info("session %s: its recording is written", session, extra=about)
+async def _archive_one(pipe: Pipe, session: str, path: Path) -> None:
+    about = {"session": session}
+    try:
+        await asyncio.to_thread(_write_whole, path, await export_recording(pipe, session))
+    except LookupError:
+        log.warning("session %s: its recording expired unwritten", session, extra=about)
+    except OSError as error:
+        log.error("session %s: cannot write its recording: %s", session, error, extra=about)
+    else:
+        await end_export(pipe, session)
+        log.info("session %s: its recording is written", session, extra=about)
 
-    def _write(self, session: str, data: bytes) -> None:
-        partial = self._folder / f".{session}.partial"
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._folder / f"{session}.zip")
-        finally:
-            partial.unlink(missing_ok=True)
+
+def _write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

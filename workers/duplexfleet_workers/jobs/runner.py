@@ -33,7 +33,6 @@ _DECODING_THREADS = 2  # An hour of audio is a third of a gigabyte while it is d
 
 # Any other error would only come again, and fails the job. That includes `session_crashed`.
 _VERDICTS: dict[str, Verdict] = {
-    Code.AT_CAPACITY: Verdict.RETURNED,
     Code.PREEMPTED: Verdict.RETURNED,
     Code.REDIS_UNAVAILABLE: Verdict.RETURNED,
     Code.SHUTTING_DOWN: Verdict.RETURNED,
@@ -150,7 +149,7 @@ def _perform(turn: Turn, spec: formats.Spec) -> Awaitable[Product]:
 
 
 async def run_jobs(settings: RunnerSettings, shutdown: Shutdown) -> None:
-    archive = recordings.Archive(settings.recordings_dir) if settings.recordings_dir else None
+    settings.make_recordings_dir()
     link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
     monitor, stopping = Monitor(), shutdown.requested
     metrics = RunnerMetrics(monitor.registry)
@@ -158,8 +157,8 @@ async def run_jobs(settings: RunnerSettings, shutdown: Shutdown) -> None:
         async with monitor.serving(settings), link.connected(), open_pipe(settings) as pipe:
             runner = Runner(settings, link, JobStore(pipe), threads, metrics, stopping)
             chores: dict[str, Chore] = {"sweep": runner.sweep}
-            if archive is not None:
-                chores["export"] = partial(archive.add_closed, pipe)
+            if settings.recordings_dir is not None:
+                chores["export"] = partial(recordings.archive, pipe, settings.recordings_dir)
             queues = Queues(settings, pipe, stopping)
             metrics.queued.set_function(lambda: sum(queues.lengths.values()))
             monitor.is_ready = lambda: queues.is_connected and not stopping.is_set()

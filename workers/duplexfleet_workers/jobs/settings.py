@@ -1,9 +1,11 @@
 """A job runner's settings."""
 
+import tempfile
 from pathlib import Path
 
 from pydantic import Field
 
+from duplexfleet.errors import SetupError
 from duplexfleet.limits import KIB, MIB
 from duplexfleet.settings import MonitorSettings, PlaneSettings
 
@@ -21,3 +23,14 @@ class RunnerSettings(PlaneSettings, MonitorSettings):
     recordings_dir: Path | None = Field(
         default=None, description="folder to which each recording is written when its session ends"
     )
+
+    def make_recordings_dir(self) -> None:
+        """Raises `SetupError` unless it can be written in."""
+        if (folder := self.recordings_dir) is None:
+            return
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            message = f"cannot write in {folder} ({error.strerror}): check --recordings-dir"
+            raise SetupError(message) from None

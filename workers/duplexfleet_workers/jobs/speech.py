@@ -41,7 +41,8 @@ async def transcribe(turn: Turn, spec: Transcribe) -> Product:
         Segment(starts_ms[item] / 1000, round(ends_ms.get(item, length_ms)) / 1000, text)
         for item, text in texts.items()
     )
-    return Product.of_text(" ".join(texts.values()), model=turn.model, segments=segments)
+    # A voice worker's id is that of its language model, which had no part in this.
+    return Product.of_text(" ".join(texts.values()), segments=segments)
 
 
 async def answer(turn: Turn, spec: Answer) -> Product:
@@ -116,9 +117,13 @@ async def _answer_in_lockstep(turn: Turn, spec: Answer) -> Product:
 
 
 def _pieces(file: bytes, layout: AudioFormat, silence_s: float = 0) -> list[bytes]:
-    samples = np.pad(decode_file(file, layout.rate_hz), (0, round(silence_s * layout.rate_hz)))
+    silence = np.zeros(round(silence_s * layout.rate_hz), np.float32)
     step = _PIECE_S * layout.rate_hz
-    return [audio.encode(samples[at : at + step], layout) for at in range(0, len(samples), step)]
+    return [
+        audio.encode(samples[at : at + step], layout)
+        for samples in (decode_file(file, layout.rate_hz), silence)
+        for at in range(0, len(samples), step)
+    ]
 
 
 def _marked(change: Change, pieces: list[bytes]) -> Iterator[Input]:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_WAIT_S = 60.0  # For a slot. Then the job goes back to its queue.
+_MAX_WAIT_S = 60.0  # For a model that has no worker. Then the next job in its queue has a go.
 _MAX_SILENCE_S = 300.0
 
 
@@ -81,15 +81,25 @@ class Turn:
         self, setup: AnySetup | None, inputs: Iterable[Input]
     ) -> AsyncIterator[AsyncIterator[Output]]:
         """Wait for a slot, and give what the model makes of `inputs`. Any error is raised."""
-        job, caller = self.job, await self.caller()
-        request = Request(self.session_name, job.model, caller, max_wait_s=_MAX_WAIT_S, is_job=True)
-        async with open_call(self._link, request, setup) as call:
+        async with contextlib.AsyncExitStack() as stack:
+            call = await self._admitted(stack, setup)
             self.progress = self.progress or 0.0
-            with logs.about(call.session, job.tenant):
-                log.info("job %s: session %s opened", job.id, call.session)
+            with logs.about(call.session, self.job.tenant):
+                log.info("job %s: session %s opened", self.job.id, call.session)
                 outputs = self._outputs(call)
                 async with running(_send(call, inputs)), contextlib.aclosing(outputs):
                     yield outputs
+
+    async def _admitted(self, stack: contextlib.AsyncExitStack, setup: AnySetup | None) -> Call:
+        """A full pool is waited out until the job's deadline: to give up would lose its work."""
+        who = self.session_name, self.job.model, await self.caller()
+        request = Request(*who, max_wait_s=_MAX_WAIT_S, is_job=True)
+        while True:
+            try:
+                return await stack.enter_async_context(open_call(self._link, request, setup))
+            except FleetError as error:
+                if error.code != Code.AT_CAPACITY:
+                    raise
 
     async def _outputs(self, call: Call) -> AsyncGenerator[Output, None]:
         while True:
