@@ -1,0 +1,123 @@
+"""A job outlives its runner, its worker and an outage, on any deployment of Redis."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import types
+
+import httpx
+
+from tests.jobs.support import COLOURS, RED, SAYS_RED, Jobs, runner
+from tests.support.processes import DUPLEXFLEET, QUICK, Fleet, Process, Redis, free_port, run
+from tests.support.waiting import until
+
+
+def test_a_job_outlives_its_runners_and_its_worker(fleet, redis, tmp_path):
+    workers = fleet.workers(2, *COLOURS, *QUICK)
+    with Jobs(fleet.gateway()) as jobs, Fleet(redis, tmp_path) as neighbours:
+        neighbour, stopped = runner(neighbours), runner(fleet)
+        job_id = jobs.held_until(tmp_path / "go")
+
+        stopped.signal(signal.SIGTERM)
+        assert stopped.wait() == 0
+        jobs.until(job_id, status="queued", retries=0)
+
+        frozen = runner(fleet)
+        jobs.until(job_id, status="running")
+        frozen.signal(signal.SIGSTOP)
+        killed = runner(fleet, *QUICK)
+        jobs.until(job_id, status="running", retries=1)
+        killed.signal(signal.SIGKILL)
+        frozen.signal(signal.SIGCONT)
+        frozen.wait_for_line(f"{job_id}: lost")
+        jobs.until(job_id, status="running", retries=2)
+
+        name = f"{job_id}.4"
+        holder = until(lambda: fleet.sessions().get(name))["worker"]
+        next(worker for worker in workers if worker.id == holder).signal(signal.SIGKILL)
+        until(lambda: fleet.sessions()[name]["worker"] != holder)
+        (tmp_path / "go").touch()
+        assert jobs.result(job_id)["text"] == SAYS_RED
+        assert jobs.status(job_id)["retries"] == 2
+        assert job_id not in neighbour.log
+
+
+def test_a_runner_outlives_an_outage_of_redis_with_tls_and_a_password(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate
+    subprocess.run([*request.split(), *files], check=True, capture_output=True)
+    options = "--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key
+    options += "--tls-auth-clients", "no", "--requirepass", "p@ss", "--save", "3600 1"
+    with Redis(tmp_path, *options) as redis, Fleet(redis, tmp_path) as fleet:
+        fleet.redis_url = f"rediss://127.0.0.1:{port}/3?ssl_ca_certs={certificate}"
+        password = "--redis-password", "p@ss"
+        fleet.worker(*COLOURS, *password, wait=False)
+        process = runner(fleet, *password, "--job-concurrency", 1, "--metrics-port", 0)
+        ready = process.wait_for_line(r"metrics on (\S+)")[1] + "/ready"
+        with Jobs(fleet.gateway(*password)) as jobs:
+            running, queued = jobs.held_until(tmp_path / "go"), jobs.submit(RED, "a.png")
+            redis.signal(signal.SIGTERM)  # It saves.
+            redis.wait()
+            assert jobs.offer(RED, "a.png").json()["error"]["code"] == "redis_unavailable"
+            until(lambda: httpx.get(ready, trust_env=False, verify=False).status_code == 503)
+            (tmp_path / "go").touch()
+            with Redis(tmp_path, *options):
+                assert [jobs.result(job)["text"] for job in (running, queued)] == [SAYS_RED] * 2
+                assert jobs.status(running)["retries"] == 0
+
+
+def test_a_runner_follows_sentinel_to_a_new_primary(tmp_path):
+    config = tmp_path / "sentinel.conf"
+    with (
+        Redis(tmp_path, "--repl-diskless-sync-delay", 0) as primary,
+        Redis(tmp_path, "--replicaof", "127.0.0.1", primary.port) as replica,
+    ):
+        until(lambda: replica.client.info()["master_link_status"] == "up")
+        config.write_text(
+            f"sentinel monitor fleet 127.0.0.1 {primary.port} 1\n"
+            "sentinel down-after-milliseconds fleet 1500\n"
+        )
+        with (
+            Redis(tmp_path, config=[config, "--sentinel"]) as sentinel,
+            Fleet(primary, tmp_path) as fleet,
+        ):
+            fleet.redis_url = f"redis+sentinel://127.0.0.1:{sentinel.port}/fleet"
+            runner(fleet)
+            with Jobs(fleet.gateway()) as jobs:
+                assert jobs.failure(jobs.submit(b"noise"))["code"] == "invalid_media"
+                sentinel.wait_for_line(r"\+slave")
+                primary.signal(signal.SIGKILL)
+                sentinel.wait_for_line(r"\+switch-master")
+                assert jobs.failure(jobs.submit(b"noise"))["code"] == "invalid_media"
+
+
+def test_up_runs_jobs_and_expires_them_and_gives_each_child_a_metrics_port(tmp_path):
+    port = until(free_pair)
+    flags = "--port", 0, "--metrics-port", port, "--job-retention", 5
+    with Process([DUPLEXFLEET, "up", *COLOURS, *flags], tmp_path) as up:
+        url = up.wait_for_line(r"Ready: connect to (ws://[^/]+)/")[1]
+        with Jobs(types.SimpleNamespace(url=url)) as jobs:
+            job_id = jobs.submit(RED, "a.png")
+            assert jobs.file(job_id).text == f"{SAYS_RED}\n"
+            until(lambda: jobs.get(f"jobs/{job_id}/result").status_code == 404)
+            assert jobs.listed() == []
+        up.wait_for_line(rf"vision .*metrics on \S+:{port}\n")
+        up.wait_for_line(rf"jobs .*metrics on \S+:{port + 1}\n")
+        up.signal(signal.SIGINT)
+        assert up.wait() == 0
+    assert "Traceback" not in up.log
+
+
+def free_pair():
+    """A port that is free, as is the next."""
+    port = free_port() - 1
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return port
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    (line,) = run("jobs", "--recordings-dir", tmp_path / "file").stderr.splitlines()
+    assert "check --recordings-dir" in line

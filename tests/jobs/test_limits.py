@@ -1,0 +1,175 @@
+"""What jobs may hold in Redis, and for how long. No runner is there unless a test starts one."""
+
+import contextlib
+import http.client
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from duplexfleet.errors import FleetError
+from duplexfleet.limits import KIB
+from duplexfleet.plane.jobs.formats import Render, Result
+from duplexfleet.plane.jobs.store import (
+    SLICE_BYTES,
+    Claim,
+    JobLostError,
+    JobStore,
+    Terms,
+    Verdict,
+)
+from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.tenants import OPERATOR
+from tests.jobs.support import TOKEN, Jobs, new_key, refusal
+from tests.support.waiting import PATIENCE_S, eventually, until
+
+FILE = bytes(250 * KIB)
+# Three quarters of these are for intake: room for three such files, and for five.
+LIMITS = "--max-tenant-job-bytes", 1024 * KIB, "--max-job-bytes", 1700 * KIB
+HOUR_MS = 3_600_000
+
+
+@pytest.fixture(scope="module")
+def gateways(module_fleet):
+    flags = *LIMITS, "--max-upload-bytes", len(FILE), "--auth-token", TOKEN
+    return [module_fleet.gateway(*flags) for _ in range(2)]
+
+
+@pytest.fixture
+def jobs(gateways, module_fleet):
+    with Jobs(gateways[0]) as client:
+        yield client
+        for job_id in client.listed() * 2:
+            client.delete(f"jobs/{job_id}")
+    until(lambda: module_fleet.keys("*job*") in ([], module_fleet.keys("job-queues")))
+
+
+@pytest.fixture
+async def store(fleet):
+    async with open_pipe(fleet.settings) as pipe:
+        yield JobStore(pipe)
+
+
+async def queued(store, max_bytes=10**6, timeout_ms=HOUR_MS, retention_ms=HOUR_MS):
+    async with store.draft(
+        OPERATOR, Terms(max_bytes, max_bytes, timeout_ms, retention_ms)
+    ) as draft:
+        return await draft.submit(Render("a"), "video")
+
+
+@contextlib.contextmanager
+def half_sent(gateway, fleet):
+    """An upload of which one slice is in Redis. It yields the connection, and what is left."""
+    body = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + FILE + b"\r\n--b--"
+    connection = http.client.HTTPConnection(gateway.url.removeprefix("ws://"), timeout=PATIENCE_S)
+    headers = {"Content-Type": "multipart/form-data; boundary=b", "Content-Length": len(body)}
+    with contextlib.closing(connection):
+        connection.request(
+            "POST", "/v1/jobs", body[:-KIB], headers | {"Authorization": f"Bearer {TOKEN}"}
+        )
+        until(lambda: fleet.keys("job:*:upload"))
+        yield connection, body[-KIB:]
+
+
+def test_the_limits_are_exact_across_gateways(gateways, module_fleet, jobs):
+    def taken(credential):
+        def offer(number):
+            with Jobs(gateways[number % 2], credential) as client:
+                return client.offer(FILE)
+
+        with ThreadPoolExecutor(8) as threads:
+            # Racing uploads may all be refused, so a few more follow one by one.
+            responses = [*threads.map(offer, range(8)), *map(offer, range(4))]
+        assert refusal(responses[-1]) == (429, "job_storage_full", None)
+        return sum(r.status_code == 202 for r in responses), responses[-1].json()["error"][
+            "message"
+        ]
+
+    count, complaint = taken(new_key(module_fleet, "first")[0])
+    assert (count, "tenant's storage" in complaint) == (3, True)
+    second, _ = new_key(module_fleet, "second")
+    count, complaint = taken(second)
+    assert (count, "fleet's storage" in complaint) == (2, True)
+    jobs.post(f"jobs/{jobs.listed()[-1]}/cancel")
+    assert jobs.offer(FILE[: 200 * KIB]).status_code == 202
+
+
+def test_an_upload_is_bounded_and_sliced(module_fleet, jobs):
+    for file in (FILE + b"!", FILE * 40):
+        assert refusal(jobs.offer(file)) == (413, "message_too_large", "file")
+    stored = module_fleet.redis.client.hvals(*module_fleet.keys(f"job:{jobs.submit(FILE)}:upload"))
+    assert max(map(len, stored)) == SLICE_BYTES
+
+
+def test_an_upload_that_breaks_off_leaves_nothing(gateways, module_fleet, jobs):
+    with half_sent(gateways[0], module_fleet):
+        assert jobs.listed() == []
+    until(lambda: not module_fleet.keys("job:*"))
+
+
+def test_a_gateway_that_drains_finishes_an_upload(fleet):
+    gateway = fleet.gateway()
+    with half_sent(gateway, fleet) as (connection, rest):
+        gateway.signal(signal.SIGTERM)
+        until(lambda: gateway.get("/ready").status_code == 503)
+        connection.send(rest)
+        assert connection.getresponse().status == 202
+    assert gateway.wait() == 0
+
+
+async def test_only_the_latest_holder_can_finish_a_job(store):
+    job = await queued(store)
+    late, rival, heir = (Claim(store.pipe, job.id) for _ in range(3))
+    assert await late.take(job.turn, lease_ms=1)
+    assert await rival.take(job.turn, HOUR_MS) is None
+    await late.put_result(Result("video/mp4", 4), b"late")
+    assert await eventually(lambda: store.sweep(max_tries=2)) == {job.id: "queued"}
+    assert await rival.take(job.turn, HOUR_MS) is None
+    assert (await heir.take(job.turn + 1, HOUR_MS)).retries == 1
+    for write in (late.renew(1, 0.5), late.settle(Verdict.COMPLETED, None, 2)):
+        with pytest.raises(JobLostError):
+            await write
+    await heir.put_result(Result("video/mp4", 4), b"heir")
+    await heir.settle(Verdict.COMPLETED, None, 2)
+    assert [data async for data in store.slices(job.id, "result")] == [b"heir"]
+    assert (await store.cancel(job.id)).status == "completed"
+
+
+@pytest.mark.parametrize(("verdict", "is_first"), [("returned", True), ("deferred", False)])
+async def test_a_job_that_is_given_back_keeps_its_place(fleet, store, verdict, is_first):
+    older, newer = await queued(store), await queued(store)
+    claim = Claim(store.pipe, older.id)
+    await claim.take(older.turn, HOUR_MS)
+    await eventually(lambda: time.time() * 1000 > newer.created_at + 1)
+    await claim.settle(Verdict(verdict), None, max_tries=1)
+    head, _ = fleet.redis.client.zrange(*fleet.keys("job-queue:video"), 0, -1)
+    assert (older.id in head.decode()) == is_first
+
+
+async def test_a_job_that_loses_every_runner_fails(store):
+    job = await queued(store)
+    for turn, status in enumerate(["queued", "queued", "failed"], job.turn):
+        assert await Claim(store.pipe, job.id).take(turn, lease_ms=1)
+        assert await eventually(lambda: store.sweep(max_tries=3)) == {job.id: status}
+    assert (await store.find(job.id)).failure.code == "job_crashed"
+
+
+async def test_an_overdue_job_fails_and_an_expired_one_gives_its_room_back(fleet, store):
+    overdue, brief = await queued(store, timeout_ms=1), await queued(store, retention_ms=1)
+    assert await eventually(lambda: store.sweep(max_tries=3)) == {overdue.id: "failed"}
+    assert (await store.find(overdue.id)).failure.code == "job_expired"
+    await store.cancel(brief.id)
+    await store.forget(overdue.id)
+    await eventually(lambda: not fleet.keys("job:*"))
+    await queued(store, max_bytes=8 * KIB)  # There is room for one record.
+
+
+async def test_a_result_may_use_the_room_that_intake_leaves_and_no_more(store):
+    job = await queued(store, max_bytes=100 * KIB)
+    claim = Claim(store.pipe, job.id)
+    await claim.take(job.turn, HOUR_MS)
+    await claim.put("result", 0, bytes(90 * KIB))
+    await claim.put("result", 0, bytes(90 * KIB))  # As after a lost reply.
+    with pytest.raises(FleetError, match="fleet's storage for jobs is full"):
+        await claim.put("result", 1, bytes(10 * KIB))
