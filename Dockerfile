@@ -7,8 +7,6 @@ RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home duplexflee
     && install --directory --owner duplexfleet --group duplexfleet /models
 # Only /tmp and /models are written to, so the root file system can be read-only.
 ENV HF_HOME=/models HOME=/tmp PYTHONUNBUFFERED=1
-# ONNX Runtime, which the voice models use, reports to its makers by default.
-ENV ORT_DISABLE_TELEMETRY=1
 ENV PIP_CACHE_DIR=/var/cache/pip PIP_ROOT_USER_ACTION=ignore
 COPY constraints.txt /etc/duplexfleet/constraints.txt
 WORKDIR /tmp

@@ -8,15 +8,15 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test quick lint redis deploy-tools
+.PHONY: run test quick lint redis chromium deploy-tools
 
 run: $(VENV)/.installed redis
 	@exec $(BIN)/duplexfleet up $(ARGS)
 
-test: lint redis deploy-tools
+test: lint redis chromium deploy-tools
 	$(PYTEST) $(ARGS)
 
-quick: lint redis deploy-tools
+quick: lint redis chromium deploy-tools
 	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -29,6 +29,12 @@ redis: $(VENV)/.installed
 	@$(BIN)/python -m duplexfleet_ops.launch.private_redis >/dev/null || \
 	if command -v brew >/dev/null; then brew install redis; \
 	else $(SUDO) apt-get update && $(SUDO) apt-get install --yes redis-server; fi
+
+# For the playground's tests. CHROMIUM may name another.
+chromium:
+	@test -n "$$CHROMIUM" || command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+	command -v google-chrome >/dev/null || \
+	{ $(SUDO) apt-get -qq update && $(SUDO) apt-get -qq install --yes --no-install-recommends chromium; }
 
 # kustomize, Docker Compose and promtool, which check the deployment's files.
 deploy-tools: $(VENV)/.installed

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 # Otherwise each of the hundreds of processes that the tests start would compile the project anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SCRIPTED_VOICE = tuple(f"tests/voice/test_{name}.py" for name in ("openai", "talk", "vllm"))
 # So that the run ends on short files, and no process is left to finish alone.
@@ -21,9 +22,14 @@ LONGEST_FIRST = (
     "tests/vision/test_smolvlm.py",
     "tests/commands/test_chaos.py",
     SCRIPTED_VOICE,
+    "tests/playground/",
     "tests/commands/",
+    "tests/jobs/",
+    "tests/deploy/",
     "tests/recovery/",
     "tests/fleet/",
+    "tests/tenants/",
+    "tests/operations/",
     "tests/voice/",
     "tests/lockstep/",
     "tests/test_",

@@ -26,7 +26,7 @@ _POOL_GAUGES = {
 }
 
 
-class FirstOutput(Struct, frozen=True):
+class Answered(Struct, frozen=True):
     kind: str
     at_ms: int
     ms: float
@@ -34,7 +34,7 @@ class FirstOutput(Struct, frozen=True):
 
 class GatewayMetrics:
     def __init__(self) -> None:
-        self.first_outputs: deque[FirstOutput] = deque(maxlen=_RECENT_OUTPUTS)
+        self.first_outputs: deque[Answered] = deque(maxlen=_RECENT_OUTPUTS)
         self._registry = registry = new_registry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -65,7 +65,7 @@ class GatewayMetrics:
     def answered(self, kind: str, wait_s: float) -> None:
         self._first_output_s.labels(kind).observe(wait_s)
         at_ms = time.time_ns() // 1_000_000
-        self.first_outputs.append(FirstOutput(kind, at_ms, round(wait_s * 1000, 1)))
+        self.first_outputs.append(Answered(kind, at_ms, round(wait_s * 1000, 1)))
 
     def refused(self, code: str) -> None:
         self._refusals.labels(_label(code)).inc()

@@ -8,6 +8,7 @@ from time import monotonic
 from duplexfleet.envelope import EnvelopeError
 from duplexfleet.errors import Code
 from duplexfleet.events import Closed, Error, Input, Open, Output
+from duplexfleet.metering import FirstOutput
 from duplexfleet.plane.channel import Channel
 from duplexfleet.plane.checkpoints import Changes
 from duplexfleet.plane.leases import ChannelEndedError, Ending
@@ -17,7 +18,7 @@ from duplexfleet_gateway.connection import ClientGoneError, Connection, Frame
 from duplexfleet_gateway.dialects.base import Dialect, Resumption
 from duplexfleet_gateway.exchange import Exchange
 from duplexfleet_gateway.journal import Journal, ack_in
-from duplexfleet_gateway.rules import Activity, FirstOutput, MessageRate
+from duplexfleet_gateway.rules import Activity, MessageRate
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)

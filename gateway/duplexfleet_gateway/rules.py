@@ -1,20 +1,14 @@
-"""How long and how fast things go on a connection. No I/O here: the time is passed in."""
+"""When a connection has gone on too long or too fast. No I/O here: the time is passed in."""
 
 import math
 
 from duplexfleet.errors import Code
 from duplexfleet.events import (
-    Commit,
-    Delta,
     Error,
-    Input,
     Opened,
     Output,
-    Respond,
     ResponseEnded,
     ResponseStarted,
-    SpeechStopped,
-    Text,
 )
 from duplexfleet.limits import MAX_OPEN_S
 
@@ -116,25 +110,3 @@ class MessageRate:
         warning = None if self._warned else Error(Code.RATE_LIMITED, message)
         self._warned = True
         return -self._tokens / self._per_s, warning
-
-
-class FirstOutput:
-    """Times each response: from the question, if there was one, to its first piece."""
-
-    def __init__(self) -> None:
-        self._asked_at: float | None = None
-        self._unanswered: dict[int, float] = {}
-
-    def note(self, event: Input | Output, now: float) -> float | None:
-        """Return the wait that this event ends, if any."""
-        match event:
-            case Delta(index) if index in self._unanswered:
-                return now - self._unanswered.pop(index)
-            case Text() | Commit() | Respond() | SpeechStopped():
-                self._asked_at = now
-            case ResponseStarted(index):
-                self._unanswered[index] = now if self._asked_at is None else self._asked_at
-                self._asked_at = None
-            case ResponseEnded(index):
-                self._unanswered.pop(index, None)
-        return None

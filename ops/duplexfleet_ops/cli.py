@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from typing import NoReturn
 
@@ -47,9 +48,15 @@ def main() -> NoReturn:
         epilog="Every flag also reads DUPLEXFLEET_<FLAG> from the environment.",
         allow_abbrev=False,
     )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports to its makers.
     try:
         command = importlib.import_module(f"duplexfleet_ops.commands.{name}")
-        sys.exit(command.main(command_parser, sys.argv[2:]))
+        status = command.main(command_parser, sys.argv[2:])
+        sys.stdout.flush()
+        sys.exit(status)
+    except BrokenPipeError:  # As when piped into `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        sys.exit(0)
     except (SetupError, FleetError) as error:
         sys.exit(f"duplexfleet {name}: {error}")
     except KeyboardInterrupt:

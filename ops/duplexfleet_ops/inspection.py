@@ -2,10 +2,7 @@
 
 import argparse
 import contextlib
-import os
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from duplexfleet.errors import SetupError
@@ -39,15 +36,6 @@ def seconds(typed: str) -> float:
         if 0 < (value := float(typed)) <= _MAX_SECONDS:
             return value
     raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to {_MAX_SECONDS}, as in 0.5")
-
-
-@contextlib.contextmanager
-def until_output_closes() -> Iterator[None]:
-    """For a command whose output goes on and on, and may be piped into `head`."""
-    try:
-        yield
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
-from rich.console import Console
+from rich.cells import cell_len, set_cell_size
 from rich.table import Table
 from rich.text import Text
 
@@ -16,7 +16,6 @@ from duplexfleet.settings import variable_name
 Row = Mapping[str, object]
 
 _MAX_CELL_CHARS = 128
-_UNBOUNDED_WIDTH = 10_000
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +30,7 @@ def show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, if_empty: s
     elif not rows:
         print(if_empty)
     else:
-        # The terminal may wrap a line, but an id is never cut short.
-        Console(width=_UNBOUNDED_WIDTH).print(table(rows, columns))
+        _print_plainly(table(rows, columns))
 
 
 def table(rows: Iterable[Row], columns: Sequence[str]) -> Table:
@@ -47,6 +45,16 @@ def timestamp(unix_ms: int) -> str | None:
     """None for 0, which stands for never."""
     moment = datetime.fromtimestamp(unix_ms // 1000, UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if unix_ms else None
+
+
+def _print_plainly(grid: Table) -> None:
+    """Rich would cut ids short to fit, and take a quarter of a minute over ten thousand rows."""
+    columns = []
+    for column in grid.columns:
+        cells = [str(cell) for cell in (column.header, *column.cells)]
+        width = max(map(cell_len, cells))
+        columns.append([set_cell_size(cell, width) for cell in cells])
+    print(*("  ".join(row).rstrip() for row in zip(*columns, strict=True)), sep="\n")
 
 
 def _in_words(value: object) -> str:

@@ -39,6 +39,11 @@ def pack(event: Event) -> list[bytes]:
     return entries
 
 
+def written_us(entry: bytes) -> int:
+    """When an entry that can be read was made, on its writer's clock."""
+    return int(_HEADER.unpack_from(entry)[2])
+
+
 class Unpacker(Generic[EventT]):
     """Turns one stream's entries, given in order, back into events of the type `events`."""
 

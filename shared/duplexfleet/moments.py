@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from duplexfleet.conversation import Message, Setup, Speech
-from duplexfleet.envelope import EnvelopeError, Unpacker
+from duplexfleet.envelope import EnvelopeError, Unpacker, written_us
 from duplexfleet.events import (
     Audio,
     Configure,
@@ -21,8 +21,6 @@ from duplexfleet.formats import AudioFormat
 
 Direction = Literal["in", "out"]
 _Time = Annotated[int, Meta(ge=0, le=2**62)]
-
-_WRITERS_CLOCK = slice(2, 10)  # Of an envelope.
 
 
 class Moment(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -73,7 +71,7 @@ class Assembler:
         return Moment(
             direction=self._direction,
             seq=seq,
-            written_us=int.from_bytes(entry[_WRITERS_CLOCK]),
+            written_us=written_us(entry),
             stored_ms=stored_ms,
             missed_entries=missed,
             event=event,

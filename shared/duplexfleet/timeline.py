@@ -11,6 +11,7 @@ from duplexfleet import events
 from duplexfleet.errors import FleetError, excerpt
 from duplexfleet.events import Audio, Delta
 from duplexfleet.media import audio
+from duplexfleet.metering import FirstOutput
 from duplexfleet.moments import Direction, Ear, Moment
 
 SILENT_DBFS = -100.0
@@ -77,26 +78,16 @@ class Timeline:
 
 
 class Waits:
-    """How long the caller waits for each response: from the question if there was one, or else
-    from the response's start, to its first delta."""
+    """How long the caller waits for each response, from moments that may have holes."""
 
     def __init__(self) -> None:
-        self._asked_at_ms: float | None = None
-        self._began_at_ms: dict[int, float] = {}
+        self._timer = FirstOutput()
 
     def ended_by(self, moment: Moment) -> float | None:
-        event, now_ms = moment.event, moment.unix_ms
         if moment.missed_entries:  # The answer may be among them.
-            self._asked_at_ms, self._began_at_ms = None, {}
-        if isinstance(event, events.Text | events.Commit | events.Respond | events.SpeechStopped):
-            self._asked_at_ms = now_ms
-        elif isinstance(event, events.ResponseStarted):
-            self._began_at_ms[event.index], self._asked_at_ms = self._asked_at_ms or now_ms, None
-        elif isinstance(event, Delta | events.ResponseEnded):
-            began_at_ms = self._began_at_ms.pop(event.index, None)
-            if began_at_ms is not None and isinstance(event, Delta):
-                return round(now_ms - began_at_ms, 1)
-        return None
+            self._timer = FirstOutput()
+        wait_ms = self._timer.note(moment.event, moment.unix_ms)
+        return None if wait_ms is None else round(wait_ms, 1)
 
 
 def describe_sound(sound: Sound) -> str:

@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import sys
 import types
@@ -86,6 +87,17 @@ async def test_a_worker_that_dies_is_started_again(tmp_path):
         next(child for child in launcher.descendants() if "worker" in child.cmdline()).kill()
         launcher.wait_for_line("(?s)starting it again.*serving echo")
         await eventually(lambda: echoes(gateway.url))
+
+
+async def test_a_draining_worker_is_replaced_in_time_for_its_call(tmp_path):
+    with up(tmp_path, "echo", "--drain-timeout", 600) as launcher:
+        async with dial(ready(launcher), model="echo") as wire:
+            assert launcher.wait_for_line(r"Try it in your browser: http://127\.0\.0\.1:\d+\n")
+            old = next(child for child in launcher.descendants() if "worker" in child.cmdline())
+            old.terminate()
+            await asyncio.to_thread(assert_gone, [old])
+            await wire.say("still served")
+            assert spoken(await wire.finish()) == "still served"
 
 
 async def echoes(url):

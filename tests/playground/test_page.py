@@ -12,7 +12,7 @@ from playwright.async_api import expect
 from tests.support.browser import browsing, camera, holds, microphone, part
 from tests.support.duplex import MIRROR, sweep
 from tests.support.footage import clip, plain, saved
-from tests.support.processes import QUICK, free_port
+from tests.support.processes import QUICK, ROOT, free_port
 from tests.support.speech import say, silence
 from tests.support.tenants import MUTE, new_key
 
@@ -235,6 +235,18 @@ async def test_keys_a_full_fleet_and_a_denied_microphone_are_explained(fleet):
         for who in ("wrong", key, TOKEN)
     ]
     assert statuses == [[401] * 3, [403] * 3, [200, 404, 404]]
+
+
+async def test_the_manuals_example_runs(module_fleet, gateway):
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs" / "playground.md").read_text(), re.S)[1]
+    await asyncio.to_thread(module_fleet.worker, "echo")
+    async with browsing(gateway, "talk") as page:
+        await page.route(
+            "**/web/example.js",
+            lambda route: route.fulfill(body=example, content_type="text/javascript"),
+        )
+        async with page.expect_console_message(lambda message: message.text == "hello"):
+            await page.add_script_tag(url="/web/example.js", type="module")
 
 
 def test_the_page_can_be_turned_off_and_no_other_page_is_the_operator(fleet):

@@ -68,7 +68,8 @@ export class Speaker {
     const context = this.#context;
     const buffer = context.createBuffer(1, pcm.length, OUTPUT_RATE_HZ);
     buffer.getChannelData(0).set(Float32Array.from(pcm, (sample) => sample / 32768));
-    if (!this.backlogMs) this.#endSample = Math.ceil((context.currentTime + LEAD_S) * OUTPUT_RATE_HZ);
+    if (!this.backlogMs)
+      this.#endSample = Math.ceil((context.currentTime + LEAD_S) * OUTPUT_RATE_HZ);
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(this.analyser);
     source.onended = () => this.#playing.delete(source);

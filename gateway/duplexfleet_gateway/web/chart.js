@@ -23,7 +23,8 @@ export class Chart {
   }
 
   draw(nowMs) {
-    for (const [key, { atMs }] of this.#points) if (atMs < nowMs - SPAN_MS) this.#points.delete(key);
+    for (const [key, { atMs }] of this.#points)
+      if (atMs < nowMs - SPAN_MS) this.#points.delete(key);
     const points = [...this.#points.values()].sort((a, b) => a.atMs - b.atMs);
     const dots = points.map(({ series, atMs, ms }) => {
       const dot = document.createElementNS("http://www.w3.org/2000/svg", "circle");

@@ -23,7 +23,8 @@ export async function refresh() {
   // During a call it reads on unseen, so that the charts have a past.
   if (root.hidden && !document.querySelector("[data-state=open]")) return;
   const isLocked = access.role !== "operator";
-  if (isLocked || parts.notice.textContent === LOCKED) setText(parts.notice, isLocked ? LOCKED : "");
+  if (isLocked || parts.notice.textContent === LOCKED)
+    setText(parts.notice, isLocked ? LOCKED : "");
   parts.body.hidden = isLocked;
   if (isLocked) return;
   fleet = await request("/v1/fleet", { key: access.key });
@@ -45,7 +46,10 @@ function showTotals() {
   setText(parts.sessionCount, total("occupied_slots"));
   setText(parts.freeCount, total("free_slots"));
   setText(parts.waitingCount, total("waiting_callers"));
-  setText(parts.waitingFor, waiting.length ? `for ${waiting.map(({ kind }) => kind).join(", ")}` : "");
+  setText(
+    parts.waitingFor,
+    waiting.length ? `for ${waiting.map(({ kind }) => kind).join(", ")}` : "",
+  );
 }
 
 function makeWorker({ id }) {
@@ -69,13 +73,17 @@ function showWorker(card, worker) {
   const drawn = Math.min(worker.slots, MAX_SLOTS_DRAWN);
   const taken = Math.ceil((worker.sessions * drawn) / (worker.slots || 1));
   const look = (at) => (at >= taken ? "" : at < own.length ? "yours" : "taken");
-  slots.replaceChildren(...Array.from({ length: drawn }, (_, at) => element("i", { className: look(at) })));
+  slots.replaceChildren(
+    ...Array.from({ length: drawn }, (_, at) => element("i", { className: look(at) })),
+  );
 }
 
 async function drainWorker(id) {
   const worker = fleet.workers.find((candidate) => candidate.id === id);
   if (!worker.is_accepting) return;
-  const others = fleet.workers.filter((w) => w !== worker && w.model === worker.model && w.is_accepting);
+  const others = fleet.workers.filter(
+    (w) => w !== worker && w.model === worker.model && w.is_accepting,
+  );
   const room = others.reduce((sum, other) => sum + other.slots - other.sessions, 0);
   const warning =
     `No other worker has room for ${worker.model}. Its calls move when one has started, which ` +
@@ -121,7 +129,9 @@ function isOwn({ name }) {
 
 async function extendTimeline(cursor) {
   const query = new URLSearchParams({ after_in: cursor.in, after_out: cursor.out });
-  const { events } = await request(`/v1/fleet/sessions/${cursor.id}/events?${query}`, { key: access.key });
+  const { events } = await request(`/v1/fleet/sessions/${cursor.id}/events?${query}`, {
+    key: access.key,
+  });
   if (cursor !== followed) return;
   inLog(parts.timeline, () => {
     for (const event of events) {

@@ -33,7 +33,10 @@ export function followJoystick(surface, onChange, signal) {
     const translation = [speed.right * STEP, 0, speed.forward * STEP];
     const moving = Object.entries(speed).filter(([, notches]) => notches);
     const words = moving.map(([axis, notches]) => WORDS[axis][Number(notches > 0)]);
-    onChange({ translation, rotation: [0, Math.sin(half), 0, Math.cos(half)] }, words.join(", ") || "stop");
+    onChange(
+      { translation, rotation: [0, Math.sin(half), 0, Math.cos(half)] },
+      words.join(", ") || "stop",
+    );
   }
 
   function on(types, handler) {
@@ -57,7 +60,8 @@ export function followJoystick(surface, onChange, signal) {
     surface.setPointerCapture(event.pointerId);
   });
   on(["pointermove"], ({ clientX, clientY }) => {
-    if (grip) drag = { turn: notches(clientX - grip.clientX), forward: notches(grip.clientY - clientY) };
+    if (grip)
+      drag = { turn: notches(clientX - grip.clientX), forward: notches(grip.clientY - clientY) };
   });
   on(["pointerup", "pointercancel"], () => ([grip, drag] = [null, {}]));
 }

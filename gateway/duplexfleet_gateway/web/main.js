@@ -19,7 +19,9 @@ function showView() {
   const shown = views.find((view) => `#${view.dataset.view}` === location.hash) ?? views[0];
   for (const view of views) {
     view.hidden = view !== shown;
-    document.querySelector(`nav [href="#${view.dataset.view}"]`).ariaCurrent = view.hidden ? null : "page";
+    document.querySelector(`nav [href="#${view.dataset.view}"]`).ariaCurrent = view.hidden
+      ? null
+      : "page";
   }
 }
 
@@ -41,7 +43,10 @@ async function look(key) {
     await fleet.refresh();
   } catch (problem) {
     if (!problem.code) throw problem;
-    setText(parts.banner, { connection_lost: AWAY, redis_unavailable: NO_REDIS }[problem.code] ?? "");
+    setText(
+      parts.banner,
+      { connection_lost: AWAY, redis_unavailable: NO_REDIS }[problem.code] ?? "",
+    );
   }
 }
 

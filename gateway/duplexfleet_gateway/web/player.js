@@ -15,7 +15,10 @@ export function startPlayer(video, maxLagS, signal) {
   function feed() {
     if (!buffer || buffer.updating || signal.aborted || source.readyState !== "open") return;
     if (buffer.buffered.length) {
-      const [start, end] = [buffer.buffered.start(0), buffer.buffered.end(buffer.buffered.length - 1)];
+      const [start, end] = [
+        buffer.buffered.start(0),
+        buffer.buffered.end(buffer.buffered.length - 1),
+      ];
       if (end - video.currentTime > maxLagS) video.currentTime = end - maxLagS / 3;
       if (video.paused) video.play().catch(() => {}); // A hidden tab may refuse; the next chunk asks again.
       if (end - start > 2 * (KEPT_S + maxLagS)) return buffer.remove(0, end - KEPT_S - maxLagS);

@@ -51,7 +51,8 @@ async function generate(prompt) {
       };
       parts.keys.hidden = !config.modalities.includes("camera");
       if (parts.keys.hidden) return;
-      const move = (data, words) => steer({ multi_modal_data: { camera: { mode: "velocity", data } } }, words);
+      const move = (data, words) =>
+        steer({ multi_modal_data: { camera: { mode: "velocity", data } } }, words);
       followJoystick(parts.stage, move, signal);
       if (document.activeElement === parts.start) parts.stage.focus();
     })
@@ -88,7 +89,8 @@ class Interactions {
     // The last prompt wins, and the server says no more of those that it overtook.
     for (let old = entry.previousElementSibling; old; old = old.previousElementSibling) {
       const { id, modality, progress } = old.dataset;
-      if (modality === "prompt" && ["queued", "active"].includes(progress)) this.mark(id, "replaced");
+      if (modality === "prompt" && ["queued", "active"].includes(progress))
+        this.mark(id, "replaced");
     }
   }
 

@@ -41,7 +41,9 @@ export class Studio {
   offer(served) {
     if (this.isLive) return;
     const wasServed = this.model.workers;
-    const present = served.filter(({ id, kind }) => this.#kinds.includes(kind) && id !== "transcribe");
+    const present = served.filter(
+      ({ id, kind }) => this.#kinds.includes(kind) && id !== "transcribe",
+    );
     const absent = this.#kinds.filter((kind) => !present.some((model) => model.kind === kind));
     present.sort((a, b) => this.#kinds.indexOf(a.kind) - this.#kinds.indexOf(b.kind));
     this.#models = [...present, ...absent.map((kind) => ({ id: kind, kind, workers: 0 }))];

@@ -81,7 +81,12 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
   function interrupt() {
     if (!speaker.backlogMs) return;
     const audio_end_ms = Math.max(Math.floor(spoken.ms - speaker.backlogMs), 0);
-    session.send({ type: "conversation.item.truncate", item_id: spoken.id, content_index: 0, audio_end_ms });
+    session.send({
+      type: "conversation.item.truncate",
+      item_id: spoken.id,
+      content_index: 0,
+      audio_end_ms,
+    });
     speaker.silence();
     transcript.markCut((cutId = spoken.id));
   }
@@ -98,7 +103,10 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
     interrupt();
     if (responding === "begun") session.send({ type: "response.cancel" });
     const content = [{ type: "input_text", text }];
-    session.send({ type: "conversation.item.create", item: { type: "message", role: "user", content } });
+    session.send({
+      type: "conversation.item.create",
+      item: { type: "message", role: "user", content },
+    });
     transcript.add(`typed-${(askedAt = performance.now())}`, "you", text);
     isAsked = true;
     respond();

@@ -61,7 +61,10 @@ async function watchFile(file) {
   signal.addEventListener("abort", () => URL.revokeObjectURL(src));
   // By its content, since a file's name may be wrong or say nothing.
   const picture = element("img", { src });
-  const isPicture = await picture.decode().then(() => true, () => false);
+  const isPicture = await picture.decode().then(
+    () => true,
+    () => false,
+  );
   if (signal.aborted) return;
   try {
     if (isPicture) parts.picture.src = src;
@@ -146,7 +149,10 @@ function snapshot(source) {
   const width = source.videoWidth ?? source.naturalWidth;
   const height = source.videoHeight ?? source.naturalHeight;
   const scale = Math.min(MAX_SIDE_PX / Math.max(width, height), 1);
-  const canvas = element("canvas", { width: Math.ceil(width * scale), height: Math.ceil(height * scale) });
+  const canvas = element("canvas", {
+    width: Math.ceil(width * scale),
+    height: Math.ceil(height * scale),
+  });
   const context = canvas.getContext("2d");
   context.fillStyle = "white"; // JPEG would make what is transparent black.
   context.fillRect(0, 0, canvas.width, canvas.height);

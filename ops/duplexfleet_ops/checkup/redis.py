@@ -92,13 +92,13 @@ def _persistence(vitals: Vitals, has_lasting_data: bool) -> Finding:
         return Finding("persistence", "ok", "not needed: there are no API keys or run-time limits")
     if info.get("aof_enabled") == "1":
         return Finding("persistence", "ok", "an append-only file keeps the API keys and limits")
-    fix = "CONFIG SET appendonly yes, and the same in redis.conf, on a disk that lasts"
+    if snapshots:  # An append-only file would lose less, but it takes every frame of every call.
+        found = "snapshots: a crash loses the API keys, revocations and limits since the last"
+        return Finding("persistence", "ok", found)
+    fix = "CONFIG SET save '60 1', and the same in redis.conf, on a disk that lasts"
     if snapshots is None:
         found = "there is no append-only file, and CONFIG may not be asked about snapshots"
         return Finding("persistence", "unknown", found, fix)
-    if snapshots:
-        found = "snapshots only: a crash loses the latest API keys, revocations and limits"
-        return Finding("persistence", "warn", found, fix)
     return Finding("persistence", "warn", "none: a restart loses all API keys and limits", fix)
 
 

@@ -6,8 +6,6 @@ import unicodedata
 
 import msgspec
 import uvloop
-from rich.cells import cell_len, set_cell_size
-from rich.table import Table
 
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.sessions import SessionInfo, list_sessions
@@ -27,13 +25,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--worker", metavar="ID", help="only this worker's")
     args, settings = inspection.parse(parser, argv)
     sessions = [session for session in uvloop.run(_read(settings)) if _is_wanted(session, args)]
-    with inspection.until_output_closes():
-        if args.json:
-            print(json.dumps(msgspec.to_builtins(sessions), indent=2), flush=True)
-        elif sessions:
-            _print_plainly(reports.table(map(fleet_rows.session_row, sessions), _COLUMNS))
-        else:
-            print("No sessions." if args.all else "No open sessions. --all adds the closed ones.")
+    if args.json:
+        print(json.dumps(msgspec.to_builtins(sessions), indent=2))
+    else:
+        if_empty = "No sessions." if args.all else "No open sessions. --all adds the closed ones."
+        reports.show(list(map(fleet_rows.session_row, sessions)), _COLUMNS, False, if_empty)
     return 0
 
 
@@ -50,13 +46,3 @@ def _is_wanted(session: SessionInfo, args: argparse.Namespace) -> bool:
         and args.model in (None, session.model, session.kind)
         and args.worker in (None, session.worker)
     )
-
-
-def _print_plainly(table: Table) -> None:
-    """Rich would take a quarter of a minute to lay out ten thousand rows."""
-    columns = []
-    for column in table.columns:
-        cells = [str(cell) for cell in (column.header, *column.cells)]
-        width = max(map(cell_len, cells))
-        columns.append([set_cell_size(cell, width) for cell in cells])
-    print(*("  ".join(row).rstrip() for row in zip(*columns, strict=True)), sep="\n", flush=True)

@@ -21,8 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     inspection.add_session_argument(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="go on until it has closed")
     args, settings = inspection.parse(parser, argv)
-    with inspection.until_output_closes():
-        uvloop.run(_tail(args, settings))
+    uvloop.run(_tail(args, settings))
     return 0
 
 

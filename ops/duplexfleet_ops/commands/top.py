@@ -47,8 +47,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     args, settings = inspection.parse(parser, argv)
     is_live = sys.stdout.isatty() and not (args.json or args.count)
-    with inspection.until_output_closes():
-        uvloop.run(_show_live(args.interval, settings) if is_live else _print(args, settings))
+    uvloop.run(_show_live(args.interval, settings) if is_live else _print(args, settings))
     return 0
 
 

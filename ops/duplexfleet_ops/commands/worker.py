@@ -33,7 +33,6 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     # By default torch's threads spin between operations. On cores that are shared with anything
     # else, that makes a decoding step three to twenty times slower; sleeping costs a tenth.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or it would report to its makers.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A download cannot be interrupted gently.
     uvloop.run(_run_then_exit(kind, settings))
 

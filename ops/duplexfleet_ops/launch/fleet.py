@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ from pydantic import Field
 
 from duplexfleet.errors import SetupError
 from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, open_pipe
-from duplexfleet.plane.registry import live_workers
+from duplexfleet.plane.registry import LiveWorker, live_workers
 from duplexfleet.serving import address_of, listen
 from duplexfleet.settings import Settings
 from duplexfleet.tasks import first_of
@@ -29,6 +30,7 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
+_WATCH_S = 0.5
 _RESTART_PAUSE_S = 2.0
 _STOP_PATIENCE_S = 5.0
 _MAX_PORT = 65_535
@@ -57,6 +59,8 @@ class FleetPlan:
 
 
 class LocalFleet:
+    _pipe: Pipe
+
     def __init__(self, plan: FleetPlan) -> None:
         self.url = ""
         self.models: list[str] = []
@@ -64,6 +68,7 @@ class LocalFleet:
         self.gateway: Child | None = None
         self.runner: Child | None = None
         self.workers: list[Child] = []
+        self._leaving: list[Child] = []
         self._plan = plan
         self._metrics_ports = plan.metrics_ports()
 
@@ -85,14 +90,16 @@ class LocalFleet:
                     self.redis, redis_url = start_private_redis(server, Path(folder))
                     log.info("private Redis at %s", redis_url)
                 async with open_pipe(gateway.model_copy(update={"redis_url": redis_url})) as pipe:
+                    self._pipe = pipe
                     self._start_servers(redis_url, port=address[1])
-                    await first_of(self._until_ready(pipe, address), self._fail_with_any_child())
-                yield
+                    await first_of(self._until_ready(address), self._fail_with_any_child())
+                    yield
             finally:
                 await self._stop()
 
     async def keep_running(self) -> None:
-        await asyncio.gather(*map(self._restart_on_exit, self.children))
+        restarts = map(self._restart_on_exit, self.children)
+        await asyncio.gather(self._replace_draining_workers(), *restarts)
 
     async def drain(self) -> None:
         if self.gateway is not None:
@@ -123,18 +130,35 @@ class LocalFleet:
         if plan.runner is not None:
             self.runner = Child.of_duplexfleet("jobs", ["jobs"], environment_of(plan.runner))
 
-    async def _until_ready(self, pipe: Pipe, address: tuple[str, int]) -> None:
-        pids, host = {worker.pid for worker in self.workers}, socket.gethostname()
+    async def _until_ready(self, address: tuple[str, int]) -> None:
         while True:
             with contextlib.suppress(RedisUnavailableError, OSError):
-                adverts = [worker.advert for worker in await live_workers(pipe)]
-                ours = [a for a in adverts if a.details.pid in pids and a.details.host == host]
-                if len(ours) == len(pids):
+                if len(ours := await self._live_workers()) == len(self.workers):
                     _, writer = await asyncio.open_connection(*address)
                     writer.close()
-                    self.models = sorted({advert.model for advert in ours})
+                    self.models = sorted({worker.advert.model for worker in ours.values()})
                     return
             await asyncio.sleep(_POLL_S)
+
+    async def _live_workers(self) -> dict[Child, LiveWorker]:
+        by_pid, host = {child.pid: child for child in self.workers}, socket.gethostname()
+        return {
+            by_pid[worker.advert.details.pid]: worker
+            for worker in await live_workers(self._pipe)
+            if worker.advert.details.pid in by_pid and worker.advert.details.host == host
+        }
+
+    async def _replace_draining_workers(self) -> None:
+        """So that their calls have somewhere to go. Two could not share a fixed --metrics-port."""
+        while not self._plan.worker.metrics_port:
+            await asyncio.sleep(_WATCH_S)
+            self._leaving = [child for child in self._leaving if child.status is None]
+            with contextlib.suppress(RedisUnavailableError):
+                for child, worker in (await self._live_workers()).items():
+                    if worker.sessions and not worker.advert.accepting and child.status is None:
+                        log.info("%s is draining; starting another", child.label)
+                        self._leaving.append(copy.copy(child))
+                        child.start()
 
     async def _fail_with_any_child(self) -> None:
         await first_of(*(child.exited() for child in self.children))
@@ -151,7 +175,7 @@ class LocalFleet:
 
     async def _stop(self) -> None:
         # The gateway first, so that callers hear why; Redis last, so that the others can leave.
-        for group in (self.gateway, self.runner), self.workers:
+        for group in (self.gateway, self.runner), self.workers + self._leaving:
             await asyncio.gather(
                 *(child.stop(signal.SIGINT, _STOP_PATIENCE_S) for child in group if child)
             )
