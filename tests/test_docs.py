@@ -15,6 +15,7 @@ from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
 from duplexfleet_ops.launch.fleet import LaunchSettings
 from duplexfleet_workers import api, lockstep
+from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.video.settings import VideoSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
@@ -29,6 +30,7 @@ SETTINGS = (
     LaunchSettings,
     DrainSettings,
     RenderSettings,
+    RunnerSettings,
     TalkSettings,
     VideoSettings,
     VisionSettings,

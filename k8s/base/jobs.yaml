@@ -24,7 +24,7 @@ spec:
             - {name: http, containerPort: 9090}
           resources:
             requests: {cpu: 250m, memory: 512Mi}
-            limits: {memory: 2Gi}
+            limits: {memory: 3Gi}
           readinessProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 5

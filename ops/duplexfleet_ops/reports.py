@@ -36,6 +36,7 @@ def show(rows: Sequence[Row], columns: Sequence[str], as_json: bool, if_empty: s
 def table(rows: Iterable[Row], columns: Sequence[str]) -> Table:
     """A cell may hold a caller's text, so it is never markup or a control character."""
     grid = Table(*(name.replace("_", " ").upper() for name in columns), box=None, pad_edge=False)
+    grid.columns[0].no_wrap = True  # It is an id: on a narrow screen, the others give way.
     for row in rows:
         grid.add_row(*(Text(excerpt(_in_words(row[name]), _MAX_CELL_CHARS)) for name in columns))
     return grid

@@ -97,7 +97,7 @@ async def test_sessions_workers_and_top_show_who_is_where(live):
 
 async def test_top_redraws_a_terminal_and_gives_it_back(live):
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 80, 0, 0))
     command = [DUPLEXFLEET, "top", "--interval", "0.05", *live.fleet.onlooker]
     screen = bytearray()
 
@@ -106,7 +106,8 @@ async def test_top_redraws_a_terminal_and_gives_it_back(live):
             screen.extend(os.read(ours, 65536))
         return text.encode() in screen
 
-    top = subprocess.Popen(command, stdout=theirs, env=clean_environment(TERM="xterm"))  # noqa: ASYNC220
+    environment = clean_environment(TERM="xterm", COLUMNS="80", LINES="40")
+    top = subprocess.Popen(command, stdout=theirs, env=environment)  # noqa: ASYNC220
     try:
         until(lambda: shows(live.echo.id))
         async with live.call("root", "newcomer"):

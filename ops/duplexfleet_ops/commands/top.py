@@ -107,7 +107,9 @@ def _as_json(view: _View) -> dict[str, object]:
 def _screen(view: _View, before: _View | None, max_sessions: int = _SESSIONS_SHOWN) -> Group:
     waiting = sum(pool.waiting_callers for pool in view.pools)
     title = f"Sessions: {len(view.sessions)}  Workers: {len(view.workers)}  Waiting: {waiting}"
-    fullest = sorted(view.workers, key=lambda w: (w.advert.accepting, -w.sessions / w.advert.slots))
+    fullest = sorted(
+        view.workers, key=lambda w: (w.advert.accepting, -w.sessions / max(w.advert.slots, 1))
+    )
     earlier = {session.id: session for session in before.sessions} if before else {}
     elapsed_s = view.at - before.at if before else 0
     sessions = [
