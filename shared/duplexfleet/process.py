@@ -1,7 +1,9 @@
 """What every long-running process shares: its id, and how it is told to stop."""
 
 import asyncio
+import contextlib
 import gc
+import resource
 import secrets
 import signal
 
@@ -11,6 +13,13 @@ def settle_heap() -> None:
     longer than an audio frame; this takes them out of the collector's sight."""
     gc.collect()
     gc.freeze()
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit, 1,024 open files, is for programs that use `select`."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS calls its hard limit infinite.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def new_process_id(role: str) -> str:

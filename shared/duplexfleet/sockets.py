@@ -1,5 +1,6 @@
 """Opening a client's WebSocket to a gateway, and saying why one has closed."""
 
+from collections.abc import Mapping
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import websockets
@@ -20,20 +21,23 @@ class Socket(ClientConnection):
         super().data_received(data)
 
 
-async def open_socket(url: str, route: str, token: str | None, **query: str | None) -> Socket:
+def socket_url(url: str, route: str, query: Mapping[str, str | None]) -> str:
     """`route` is used unless `url` has a path of its own."""
+    parts = urlsplit(url if "://" in url else f"ws://{url}")
+    given = {name: value for name, value in query.items() if value is not None}
+    return parts._replace(
+        scheme=parts.scheme.replace("http", "ws"),
+        path=parts.path.rstrip("/") or route,
+        query=urlencode(dict(parse_qsl(parts.query)) | given),
+    ).geturl()
+
+
+async def open_socket(url: str, route: str, token: str | None, **query: str | None) -> Socket:
     try:
-        parts = urlsplit(url if "://" in url else f"ws://{url}")
-        given = {name: value for name, value in query.items() if value is not None}
-        address = parts._replace(
-            scheme=parts.scheme.replace("http", "ws"),
-            path=parts.path.rstrip("/") or route,
-            query=urlencode(dict(parse_qsl(parts.query)) | given),
-        )
         # A header holds bytes, which the library takes as Latin-1.
         bearer = f"Bearer {token}".encode().decode("latin-1")
         socket = await websockets.connect(
-            address.geturl(),
+            socket_url(url, route, query),
             additional_headers={"Authorization": bearer} if token else None,
             create_connection=Socket,
             compression=None,

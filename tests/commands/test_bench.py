@@ -1,10 +1,13 @@
 """The benchmarks run and count truly. Their figures are not judged here."""
 
 import json
+import sys
 
 import pytest
 
-from duplexfleet_ops.bench.plane import Caller, tally
+from duplexfleet_ops.bench.load import Step, next_count
+from duplexfleet_ops.bench.tracks import Track, tally
+from tests.support.duplex import MIRROR
 from tests.support.llm_servers import SMOL_LM
 from tests.support.processes import run
 
@@ -15,6 +18,65 @@ def test_plane_reports_each_process():
     assert report["frames"] == {"sent": 200, "lost": 0, "repeated": 0, "reordered": 0}
     assert set(report["cpu_us_per_frame"]) == {"gateway", "redis", "worker", "generator"}
     assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["p99"]
+
+
+def beside(what, *flags):
+    small = "--sessions", 20, "--seconds", 0.5, "--frame-ms", 100, "--json", *flags
+    result = run("bench", "plane", "--beside", what, *small, PYTHONPATH=f"{sys.prefix}/oracles")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_plane_gives_the_peer_and_the_fleet_the_same_work():
+    report = beside("peer")
+    assert report["frames"] == {"sent": 3 * 300, "lost": 0, "repeated": 0, "reordered": 0}
+    assert set(report["cpu_over_peer"]) == {"gateway", "all"}
+
+
+def test_plane_loses_nothing_beside_a_flood():
+    assert beside("flood", "--resume")["frames"]["sent"] == 2 * 300
+
+
+def test_idle_sessions_need_no_more_connections():
+    report = beside("idle")
+    assert report["2_sessions"]["redis_sockets"] == report["20_sessions"]["redis_sockets"] > 0
+
+
+def test_load_finds_what_a_fleet_admits_and_what_it_answers_too_late(fleet):
+    workers = [
+        fleet.worker(*kind, wait=False)
+        for kind in (("echo", "--slots", 2), ("lockstep", *MIRROR[1:]))
+    ]
+    where = "--url", fleet.gateway("--auth-token", "sesame").url, "--seconds", 0.5, "--json"
+    for worker in workers:
+        worker.wait_for_line("serving ")
+
+    def found(*flags):
+        result = run("bench", "load", *where, "--auth-token", "sesame", "--callers", 2, *flags)
+        report = json.loads(result.stdout)
+        return report["callers_held"], report["limited_by"]
+
+    assert found("--late-ms", 60_000) == (2, "admission")
+    assert found("--model", "mirror", "--late-ms", 60_000, "--max-callers", 2) == (
+        2,
+        "--max-callers",
+    )
+    assert found("--late-ms", 0.001, "--callers", 1)[0] == 0
+    assert "check the token" in run("bench", "load", *where).stderr
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 5, 77, 1000, 5000])
+def test_the_search_ends_within_a_tenth_of_the_capacity(capacity):
+    held, failed, count = 0, None, 4
+    while count is not None:
+        held, failed = (count, failed) if count <= capacity else (held, count)
+        count = next_count(held, failed, 4096)
+    assert 0.9 * min(capacity, 4096) <= held <= capacity
+
+
+def test_frames_that_were_sent_late_are_blamed_on_the_generator():
+    causes = [Step(9, 0, *shares, {}).limit(0.01) for shares in ((0, 0), (0.5, 0), (0.5, 0.4))]
+    assert causes == [None, "generator", "latency"]
 
 
 def test_video_times_interactions_and_watches_each_process():
@@ -28,7 +90,7 @@ def test_video_times_interactions_and_watches_each_process():
 
 
 def test_the_tally_sees_each_kind_of_fault():
-    caller = Caller(None, [0.0] * 5, b"", arrivals=[(number, 0.0) for number in (0, 2, 1, 1, 4)])
+    caller = Track([0.0] * 5, arrivals=[(number, 0.0) for number in (0, 2, 1, 1, 4)])
     assert tally([caller]) == {"sent": 5, "lost": 1, "repeated": 1, "reordered": 1}
 
 

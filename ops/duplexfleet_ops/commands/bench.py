@@ -10,9 +10,10 @@ from rich.table import Table
 from duplexfleet.logs import configure_logging
 from duplexfleet.settings import Settings
 from duplexfleet_ops import flags, reports
-from duplexfleet_ops.bench import engine, lockstep, plane, video, vision, voice
+from duplexfleet_ops.bench import engine, load, lockstep, video, vision, voice
 from duplexfleet_ops.bench.chaos import campaign
 from duplexfleet_ops.bench.harness import Report
+from duplexfleet_ops.bench.plane import comparisons, measure
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.video.settings import VideoSettings
 from duplexfleet_workers.models.vision.settings import VisionSettings
@@ -21,8 +22,9 @@ from duplexfleet_workers.models.voice.settings import VoiceSettings
 _FLAGS: dict[str, dict[str, type[Settings]]] = {
     "chaos": {"chaos": campaign.ChaosBenchSettings},
     "engine": {"engine": engine.EngineBenchSettings},
+    "load": {"load": load.LoadBenchSettings},
     "lockstep": {"load": lockstep.LockstepBenchSettings, "model": LockstepSettings},
-    "plane": {"load": plane.PlaneBenchSettings},
+    "plane": {"load": measure.PlaneBenchSettings},
     "video": {"load": video.VideoBenchSettings, "model": VideoSettings},
     "vision": {"load": vision.VisionBenchSettings, "model": VisionSettings},
     "voice": {"load": voice.VoiceBenchSettings, "model": VoiceSettings},
@@ -30,8 +32,9 @@ _FLAGS: dict[str, dict[str, type[Settings]]] = {
 _RUNNERS = {
     "chaos": campaign.run,
     "engine": engine.run,
+    "load": load.run,
     "lockstep": lockstep.run,
-    "plane": plane.run,
+    "plane": comparisons.run,
     "video": video.run,
     "vision": vision.run,
     "voice": voice.run,
@@ -44,7 +47,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "name",
         choices=_RUNNERS,
         help="plane (echo sessions), chaos (the same, with faults), engine (lockstep, alone), "
-        "or a kind",
+        "load (a fleet of yours), or a kind",
     )
     reports.add_json_flag(parser)
     named = next((word for word in argv if word in _FLAGS), "")

@@ -6,11 +6,13 @@ import logging
 from dataclasses import dataclass
 from time import monotonic
 
+from duplexfleet.client import ClientSession
 from duplexfleet.errors import FleetError
-from duplexfleet.events import Delta, ResponseStarted
+from duplexfleet.events import Audio, Delta, ResponseStarted
 from duplexfleet.tasks import first_of
 from duplexfleet_ops.bench.chaos.model import STALE
-from duplexfleet_ops.bench.plane import Caller
+from duplexfleet_ops.bench.lines import NUMBER
+from duplexfleet_ops.bench.tracks import Track
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +20,11 @@ FRAME_MS = 80
 
 
 @dataclass(eq=False)
-class Call(Caller):
+class Call(Track):
     """It begins with one frame in `due_at`, and adds the next until it is told to stop."""
 
+    session: ClientSession
+    samples: bytes
     is_stopping: bool = False
     is_lost: bool = False
     stale: int = 0  # Events from a worker that had been replaced.
@@ -69,7 +73,8 @@ class Call(Caller):
     async def _keep_sending(self) -> None:
         number = 0
         while number < len(self.due_at):
-            await self.send_frame(number)
+            await asyncio.sleep(self.due_at[number] - monotonic())
+            await self.session.send_audio(NUMBER.pack(number) + self.samples)
             number += 1
             if not self.is_stopping:
                 self._schedule_a_frame()
@@ -78,9 +83,12 @@ class Call(Caller):
     async def _keep_listening(self) -> None:
         has_started = False
         async for event in self.session:
-            if (number := self.note(event)) is not None:
-                self._is_in_order &= number == len(self.arrivals) - 1
-            elif isinstance(event, Delta) and event.content == STALE:
+            content = event.content if isinstance(event, Delta) else None
+            if isinstance(content, Audio) and content.data[NUMBER.size :] == self.samples:
+                (number,) = NUMBER.unpack_from(content.data)
+                self._is_in_order &= number == len(self.arrivals)
+                self.arrivals.append((number, monotonic()))
+            elif content == STALE:
                 self.stale += 1
             elif isinstance(event, ResponseStarted) and not has_started:
                 has_started = True

@@ -31,7 +31,8 @@ from duplexfleet_ops.bench.chaos.redis_trio import DOWN_AFTER_S
 from duplexfleet_ops.bench.chaos.rounds import Rounds
 from duplexfleet_ops.bench.chaos.waiting import PATIENCE_S, RunError, until
 from duplexfleet_ops.bench.harness import Report, machine, percentiles_ms
-from duplexfleet_ops.bench.plane import noise, tally
+from duplexfleet_ops.bench.lines import noise
+from duplexfleet_ops.bench.tracks import tally
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ async def _calls(fleet: ChaosFleet, count: int, seeded: random.Random) -> AsyncI
         settle_heap()
         now, period_s = monotonic(), FRAME_MS / 1000
         calls = [
-            Call(session, [now + seeded.uniform(0, period_s)], noise(seeded, FRAME_MS))
+            Call([now + seeded.uniform(0, period_s)], session, noise(seeded, FRAME_MS))
             for session in sessions
         ]
         async with running(*(call.talk() for call in calls)):

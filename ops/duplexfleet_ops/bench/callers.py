@@ -1,0 +1,182 @@
+"""Callers who send frames on a fixed schedule, whatever comes back.
+
+Latency counts from when a frame was due, so a stall anywhere, in this generator too, shows in the
+figures. They have no task each, since the generator may share its cores with what it measures.
+"""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator, Callable, Sequence
+from time import monotonic
+
+import msgspec
+from websockets.client import ClientProtocol
+from websockets.extensions.permessage_deflate import enable_client_permessage_deflate
+from websockets.frames import Frame, Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
+
+from duplexfleet.errors import Code, FleetError
+from duplexfleet.sockets import socket_url
+from duplexfleet.tasks import wait_up_to
+from duplexfleet_ops.bench.lines import Lines, Message
+from duplexfleet_ops.bench.tracks import Track
+
+_OPENING_S = 120.0
+_OPENING_AT_ONCE = 16
+_STRAGGLERS_S = 10.0
+_ACK_EVERY = 32
+
+_decode = msgspec.json.Decoder(Message).decode
+
+
+class Caller(asyncio.Protocol):
+    """Like a browser, it offers compression."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, url: str, lines: Lines, token: str | None) -> None:
+        self.track = Track([])
+        self.is_open = False
+        self.refusal: FleetError | None = None
+        self.is_settled = asyncio.Event()  # It is open, or never will be.
+        self.is_done = asyncio.Event()  # Its last frame is back, or never will be.
+        self._lines = lines
+        self._token = token
+        self._uri = parse_uri(url)
+        extensions = enable_client_permessage_deflate(None)
+        self._wire = ClientProtocol(self._uri, extensions=extensions, max_size=None)
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def connect(self) -> None:
+        uri, loop = self._uri, asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_OPENING_S):
+                await loop.create_connection(
+                    lambda: self, uri.host, uri.port, ssl=uri.secure or None
+                )
+                await self.is_settled.wait()
+        except OSError as error:
+            cause = str(error) or "no session in time"
+            self.refusal = FleetError(Code.CONNECTION_LOST, f"cannot connect: {cause}")
+
+    def start(self, due_at: list[float]) -> None:
+        self.track = Track(due_at)
+        self._lines.restart()
+        if self.is_open:
+            self.is_done.clear()
+            self._schedule(0)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._wire.state is State.OPEN:
+            self._wire.send_close(1000)
+            self._flush()
+        if hasattr(self, "_transport"):
+            self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]  # uvloop's is no subclass.
+        request = self._wire.connect()
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {self._token}".encode().decode("latin-1")
+        self._wire.send_request(request)
+        self._flush()
+
+    def data_received(self, data: bytes) -> None:
+        self._wire.receive_data(data)
+        for event in self._wire.events_received():
+            if not isinstance(event, Frame):
+                self._upgraded()
+            elif event.opcode is Opcode.TEXT:
+                self._receive(_decode(event.data))
+        self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._wire.receive_eof()
+        if not self.is_settled.is_set():
+            self._refused(Code.CONNECTION_LOST, "the gateway did not open the session")
+        self.is_open = False
+        self.is_done.set()
+
+    def _upgraded(self) -> None:
+        if self._wire.handshake_exc is not None:
+            self._refused(Code.UNAUTHORIZED, "the gateway refused the connection: check the token")
+        elif self._lines.opening:
+            self._send(self._lines.opening)
+
+    def _receive(self, message: Message) -> None:
+        if (number := self._lines.answered(message)) is not None:
+            self.track.arrivals.append((number, monotonic()))
+        if self._lines.last_settled == len(self.track.due_at) - 1:
+            self.is_done.set()
+        if not self.is_settled.is_set():
+            if message.type == "session.created":
+                self.is_open = True
+                self.is_settled.set()
+            elif message.type == "session.waiting":
+                self._refused(Code.AT_CAPACITY, "the fleet is full")
+            elif message.type == "error":
+                self._refused((message.error or message).code, (message.error or message).message)
+        if message.server_event_seq and message.server_event_seq % _ACK_EVERY == 0:
+            ack = {"type": "session.event_ack", "server_event_seq": message.server_event_seq}
+            self._send(msgspec.json.encode(ack))
+
+    def _refused(self, code: str, message: str) -> None:
+        self.refusal = FleetError(code, message)
+        self.is_settled.set()
+
+    def _schedule(self, number: int) -> None:
+        if number < len(self.track.due_at):
+            delay_s = self.track.due_at[number] - monotonic()
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._speak, number)
+
+    def _speak(self, number: int) -> None:
+        self.track.lateness_s.append(max(monotonic() - self.track.due_at[number], 0))
+        self._send(self._lines.frame(number))
+        self._schedule(number + 1)
+
+    def _send(self, text: bytes) -> None:
+        if self._wire.state is State.OPEN:
+            self._wire.send_text(text)
+            self._flush()
+
+    def _flush(self) -> None:
+        for data in filter(None, self._wire.data_to_send()):
+            if not self._transport.is_closing():
+                self._transport.write(data)
+
+
+@contextlib.asynccontextmanager
+async def callers_at(
+    url: str, count: int, lines_of: Callable[[int], Lines], token: str | None = None
+) -> AsyncIterator[list[Caller]]:
+    """Each has a session, or a `refusal`."""
+    all_lines = [lines_of(number) for number in range(count)]
+    callers = [Caller(socket_url(url, each.route, each.query), each, token) for each in all_lines]
+    turns = asyncio.Semaphore(_OPENING_AT_ONCE)
+
+    async def connect(caller: Caller) -> None:
+        async with turns:
+            await caller.connect()
+
+    try:
+        await asyncio.gather(*map(connect, callers))
+        yield callers
+    finally:
+        for caller in callers:
+            caller.close()
+
+
+async def talk(callers: Sequence[Caller], start_at: float, frames: int, period_s: float) -> None:
+    """At random phases. A caller that is still behind at the deadline counts by its lost frames."""
+    seeded = random.Random(0)
+    for caller in callers:
+        first_at = start_at + seeded.uniform(0, period_s)
+        caller.start([first_at + number * period_s for number in range(frames)])
+    give_up_at = start_at + frames * period_s + _STRAGGLERS_S
+    for caller in callers:
+        if caller.is_open:
+            await wait_up_to(caller.is_done, give_up_at - monotonic())

@@ -1,0 +1,1 @@
+"""`bench plane`: what the fleet itself costs, measured with echo sessions of audio frames."""

@@ -1,0 +1,97 @@
+"""One measurement of echo sessions, against whatever serves them."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from time import monotonic
+from typing import Literal
+
+import psutil
+from pydantic import Field
+
+from duplexfleet.process import settle_heap
+from duplexfleet.settings import Settings
+from duplexfleet_ops.bench.callers import Caller, callers_at, talk
+from duplexfleet_ops.bench.harness import Report, percentiles_ms
+from duplexfleet_ops.bench.lines import EchoLines
+from duplexfleet_ops.bench.tracks import tally
+
+_WARM_UP_S = 1.0
+
+
+class PlaneBenchSettings(Settings):
+    sessions: int = Field(default=200, ge=1, le=10_000, description="simultaneous sessions")
+    seconds: float = Field(default=10.0, ge=0.5, le=3600, description="length of a measurement")
+    frame_ms: int = Field(default=80, ge=5, le=1000, description="audio in each frame")
+    resume: bool = Field(
+        default=False, description="sessions that can be resumed, unlike stock ones"
+    )
+    beside: Literal["nothing", "peer", "flood", "idle"] = Field(
+        default="nothing",
+        description="vLLM-Omni's server; a caller of 8 MiB a second; or, all idle, a tenth as many",
+    )
+    rounds: int = Field(default=1, ge=1, le=100, description="measurements, for their spread")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pids: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    frames: dict[str, int]
+    round_trip_ms: dict[str, float]
+    generator_lateness_ms: dict[str, float]
+    cpu_us_per_frame: dict[str, float]
+
+
+def frames_of(measurements: list[Measurement]) -> tuple[Report, bool]:
+    """All their frames together, and whether each came back once and in order."""
+    frames = {name: sum(m.frames[name] for m in measurements) for name in measurements[0].frames}
+    return {"frames": frames}, not (frames["lost"] or frames["repeated"] or frames["reordered"])
+
+
+@asynccontextmanager
+async def sessions_on(
+    server: Server, count: int, settings: PlaneBenchSettings
+) -> AsyncIterator[list[Caller]]:
+    def lines_of(number: int) -> EchoLines:
+        return EchoLines(number, settings.frame_ms, settings.resume)
+
+    async with callers_at(server.url, count, lines_of) as callers:
+        for refusal in filter(None, (caller.refusal for caller in callers)):
+            raise refusal
+        yield callers
+
+
+async def measure(server: Server, settings: PlaneBenchSettings) -> Measurement:
+    period_s = settings.frame_ms / 1000
+    untimed, timed = round(_WARM_UP_S / period_s), round(settings.seconds / period_s)
+    async with sessions_on(server, settings.sessions, settings) as callers:
+        settle_heap()
+        now, pids = monotonic(), {**server.pids, "generator": os.getpid()}
+        cpu_s, _ = await asyncio.gather(
+            cpu_seconds(pids, untimed * period_s, timed * period_s),
+            talk(callers, now, untimed + timed, period_s),
+        )
+    tracks = [caller.track for caller in callers]
+    return Measurement(
+        tally(tracks),
+        percentiles_ms([s for track in tracks for s in track.round_trips_s(untimed)]),
+        percentiles_ms([s for track in tracks for s in track.lateness_s[untimed:]]),
+        {name: round(1e6 * s / timed / len(tracks)) for name, s in cpu_s.items()},
+    )
+
+
+async def cpu_seconds(pids: Mapping[str, int], after_s: float, for_s: float) -> dict[str, float]:
+    def read() -> dict[str, float]:
+        return {label: sum(psutil.Process(pid).cpu_times()[:2]) for label, pid in pids.items()}
+
+    await asyncio.sleep(after_s)
+    before = read()
+    await asyncio.sleep(for_s)
+    return {label: spent_s - before[label] for label, spent_s in read().items()}
