@@ -15,6 +15,7 @@ from tests.support.footage import clip, plain, saved
 from tests.support.processes import QUICK, ROOT, free_port
 from tests.support.speech import say, silence
 from tests.support.tenants import MUTE, new_key
+from tests.support.waiting import eventually
 
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 TOKEN = "opérator/token=="  # No subprotocol could carry it.
@@ -34,7 +35,7 @@ def started(fleet, *kinds, flags=()):
 
 @pytest.fixture(scope="module")
 def gateway(module_fleet):
-    return started(module_fleet, VISION, VIDEO, LOCKSTEP, LOCKSTEP)
+    return started(module_fleet, VISION, VIDEO, ("echo",), LOCKSTEP, LOCKSTEP)
 
 
 async def enter(page, label, text):
@@ -65,19 +66,21 @@ async def test_talk_hears_answers_is_interrupted_and_takes_typing(fleet, tmp_pat
         await expect(part(page, "log")).to_contain_text(re.compile("You said:.*France"))
         await expect(page.locator(".bubble.you", has_text="France").first).to_be_visible()
         await holds(page, "heard.peak > 0.1")
-        await expect(part(page, "latency")).to_have_text(re.compile(r"^\d+ ms$"))
+        waited_ms = int((await part(page, "latency").inner_text()).removesuffix(" ms"))
+        assert 400 < waited_ms < await page.evaluate("performance.now()")  # The silence is in it.
 
-        # The answer to this is longer than the silence, so the microphone's next round cuts it.
-        await enter(page, "Message", long := f"{MARKUP} {'One more word and then another. ' * 3}")
-        await assert_stayed_text(
-            page, page.locator(".bubble.you", has_text="onerror"), long.strip()
-        )
+        # The answer is twice the silence, so the microphone's next round or the one after cuts it.
+        long = f"{MARKUP} {'One more word and then another. ' * 5}".strip()
+        await enter(page, "Message", long)
+        await assert_stayed_text(page, page.locator(".bubble.you", has_text="onerror"), long)
         await expect(page.locator(".bubble.cut").first).to_be_visible()
-        assert await page.evaluate("[heard.stopped > 0, heard.overlaps]") == [True, 0]
+        assert await page.evaluate("[heard.stopped > 0, heard.seams]") == [True, 0]
         await expect(part(page, "notice")).to_be_empty()
         await assert_fits_a_phone(page)
 
         await part(page, "start").click()
+        await eventually(lambda: not fleet.sessions())
+        assert await page.evaluate("tracks.map((track) => track.readyState)") == ["ended"]
         await part(page, "model").select_option("mirror")
         await part(page, "start").click()
         await expect(page.locator(".bubble.them").first).to_contain_text("You are a mirror.")
@@ -211,6 +214,8 @@ async def test_keys_a_full_fleet_and_a_denied_microphone_are_explained(fleet):
         await expect(part(page, "body")).to_be_hidden()
         await enter(page, "Key", TOKEN)
         await assert_stayed_text(page, page.locator("tr.yours"), tenant)
+        await page.locator(".worker button").click()
+        await page.get_by_role("button", name="Keep it").click()
 
         elsewhere = await page.context.browser.new_page()
         await elsewhere.goto(page.url.replace("127.0.0.1", "fleet.test").replace("#fleet", ""))
@@ -223,6 +228,11 @@ async def test_keys_a_full_fleet_and_a_denied_microphone_are_explained(fleet):
         await expect(part(elsewhere, "state")).to_have_text("Number 1 in line")
         await expect(part(elsewhere, "notice")).to_contain_text("only to https://")
         await expect(part(page, "waitingCount")).to_have_text("1")
+        await expect(page.locator(".worker button")).to_have_text("Drain")
+        (record,) = fleet.sessions()
+        await asyncio.to_thread(fleet.command, "kick", record)
+        await expect(page.locator("[data-part=aside]")).to_contain_text("Talk: An operator has")
+        await expect(part(elsewhere, "state")).to_have_text("Live")
 
     def status(path, credential, method="GET"):
         url, headers = gateway.url.replace("ws", "http") + path, {}
@@ -237,9 +247,31 @@ async def test_keys_a_full_fleet_and_a_denied_microphone_are_explained(fleet):
     assert statuses == [[401] * 3, [403] * 3, [200, 404, 404]]
 
 
-async def test_the_manuals_example_runs(module_fleet, gateway):
+async def test_the_client_repeats_and_loses_nothing_and_frees_its_slot(module_fleet, gateway):
+    async with browsing(gateway, "talk") as page:
+        echoes = await page.evaluate("""async () => {
+            const { Session } = await import("/web/client.js");
+            const query = { model: "echo", session_id: "mine" };
+            const session = new Session("/v1/mage-vl/duplex", { query });
+            const say = (data) => session.send({ type: "input.append", modality: "text", data });
+            const echoes = [];
+            await new Promise((resolve) => {
+                session.on("response.delta", ({ data }) => {
+                    if (echoes.push(data) % 25 === 0) dispatchEvent(new Event("online"));
+                    if (echoes.length === 200) return resolve(session.close());
+                    if (echoes.length <= 190) say(`n${echoes.length + 9}`);
+                });
+                for (let number = 0; number < 10; number++) say(`n${number}`);
+            });
+            return echoes;
+        }""")
+        assert echoes == [f"n{number}" for number in range(200)]
+        await eventually(lambda: "mine" not in module_fleet.sessions())
+        page.errors[:] = [error for error in page.errors if "before the connection" not in error]
+
+
+async def test_the_manuals_example_runs(gateway):
     example = re.search(r"```js\n(.*?)```", (ROOT / "docs" / "playground.md").read_text(), re.S)[1]
-    await asyncio.to_thread(module_fleet.worker, "echo")
     async with browsing(gateway, "talk") as page:
         await page.route(
             "**/web/example.js",

@@ -13,19 +13,27 @@ from tests.support.waiting import PATIENCE_S, eventually
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"
 _OFFLINE = "--disable-background-networking", "--disable-component-update", "--disable-sync"
-# Notes what the page's speaker has played to its end, and what it has cut short.
+# Notes what the page plays, cuts short and captures. A seam is a piece that was in time, and
+# yet does not begin on the sample where the last one ends.
 _LISTENER = """
-window.heard = { pieces: 0, peak: 0, overlaps: 0, stopped: 0 };
+window.heard = { pieces: 0, peak: 0, seams: 0, stopped: 0 };
 const { start, stop } = AudioBufferSourceNode.prototype;
 let endsAt = 0;
 AudioBufferSourceNode.prototype.start = function (at) {
-  heard.overlaps += at < endsAt - 1e-6;
+  heard.seams += this.context.currentTime < endsAt - 0.05 && Math.abs(at - endsAt) > 1e-6;
   endsAt = at + this.buffer.duration;
   this.addEventListener("ended", () => {
     heard.pieces += 1;
     heard.peak = this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b), heard.peak);
   });
   return start.call(this, at);
+};
+window.tracks = [];
+const { getUserMedia } = navigator.mediaDevices ?? {};
+if (getUserMedia) navigator.mediaDevices.getUserMedia = async (wish) => {
+  const stream = await getUserMedia.call(navigator.mediaDevices, wish);
+  tracks.push(...stream.getTracks());
+  return stream;
 };
 AudioBufferSourceNode.prototype.stop = function () {
   [heard.stopped, endsAt] = [heard.stopped + 1, 0];

@@ -11,28 +11,38 @@ export function loudness(pcm) {
   return Math.sqrt(pcm.reduce((sum, sample) => sum + sample * sample, 0) / pcm.length) / 32768;
 }
 
+/** At the device's own rate where the server takes it: not every browser resamples a stream. */
+function inputContext() {
+  const context = new AudioContext();
+  if (INPUT_RATES_HZ.includes(context.sampleRate)) return context;
+  context.close();
+  return new AudioContext({ sampleRate: OUTPUT_RATE_HZ });
+}
+
 export class Microphone {
   onBlock = () => {};
 
-  /** It is released when `signal` aborts. */
-  static async open(signal) {
+  /** It is released when `signal` aborts. `onLost` is called if it is unplugged or withdrawn. */
+  static async open(signal, onLost) {
     const audio = { channelCount: 1, echoCancellation: true, noiseSuppression: true };
     const stream = await navigator.mediaDevices.getUserMedia({ audio });
-    // At the device's own rate where the server takes it: not every browser resamples a stream.
-    let context = new AudioContext();
-    if (!INPUT_RATES_HZ.includes(context.sampleRate)) {
-      context.close();
-      context = new AudioContext({ sampleRate: OUTPUT_RATE_HZ });
-    }
-    await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
-    const microphone = new Microphone(context, context.createMediaStreamSource(stream));
+    let context = null;
     const release = () => {
+      signal.removeEventListener("abort", release);
       stream.getTracks().forEach((track) => track.stop());
-      context.close();
+      context?.close();
     };
-    if (signal.aborted) release();
-    else signal.addEventListener("abort", release);
-    return microphone;
+    try {
+      context = inputContext();
+      await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+      signal.throwIfAborted();
+      signal.addEventListener("abort", release);
+      stream.getAudioTracks()[0].onended = onLost;
+      return new Microphone(context, context.createMediaStreamSource(stream));
+    } catch (error) {
+      release();
+      throw error;
+    }
   }
 
   constructor(context, source) {

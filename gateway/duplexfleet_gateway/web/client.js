@@ -24,6 +24,7 @@ export class Session {
   #url;
   #protocols;
   #socket;
+  #sockets = new Set(); // With those that a resume has not yet replaced.
   #handlers = new Map();
   #state = "connecting";
   #problem = null;
@@ -32,6 +33,7 @@ export class Session {
   #attempts = 0;
   #timer;
   #received = 0; // The number of the server's last message.
+  #acknowledged = 0;
   #unconfirmed = []; // What we may have to send again.
   #unconfirmedChars = 0;
   #confirmed = 0; // How many messages came before those.
@@ -52,14 +54,17 @@ export class Session {
     return this;
   }
 
-  /** At any time: what cannot be sent now waits for the next connection. */
+  /** At any time: what cannot be sent now waits for the next connection, up to 16 MB. */
   send(event) {
     if (this.#state === "closed") return;
     const text = JSON.stringify(event);
     this.#unconfirmed.push(text);
     this.#unconfirmedChars += text.length;
     if (this.#isWritable) this.#socket.send(text);
-    while (this.#unconfirmedChars > MAX_UNCONFIRMED_CHARS) this.#confirm(this.#confirmed + 1);
+    while (this.#unconfirmedChars > MAX_UNCONFIRMED_CHARS) {
+      if (!this.#isWritable) return this.#end(LOST);
+      this.#confirm(this.#confirmed + 1); // It has long been on its way. A resume would tell if not.
+    }
   }
 
   close() {
@@ -69,6 +74,7 @@ export class Session {
   #connect(url) {
     const socket = (this.#socket = new WebSocket(url, this.#protocols));
     const ifCurrent = (handler) => (event) => socket === this.#socket && handler(event);
+    this.#sockets.add(socket);
     socket.binaryType = "arraybuffer";
     socket.onopen = ifCurrent(() => this.#resumeToken || this.#flush());
     socket.onmessage = ifCurrent(({ data }) => this.#receive(data));
@@ -87,7 +93,6 @@ export class Session {
     }
     const event = JSON.parse(data);
     this.#resumeToken = event.resume_token ?? this.#resumeToken;
-    this.#problem = null;
     if (event.type === "session.waiting") return this.#become("waiting", event);
     if (event.type === "session.resumed") return this.#resumed(event);
     if (event.server_event_seq) this.#note(event);
@@ -100,12 +105,13 @@ export class Session {
   }
 
   #note({ server_event_seq, inputs_received }) {
-    if (this.#state !== "open") this.#become("open");
-    if (Math.floor(server_event_seq / ACK_EVERY) > Math.floor((this.#received - 1) / ACK_EVERY)) {
-      this.#socket.send(JSON.stringify({ type: "session.event_ack", server_event_seq }));
-    }
     this.#received = server_event_seq;
     this.#confirm(inputs_received);
+    if (server_event_seq >= this.#acknowledged + ACK_EVERY) {
+      this.#acknowledged = server_event_seq;
+      this.#socket.send(JSON.stringify({ type: "session.event_ack", server_event_seq }));
+    }
+    if (this.#state !== "open") this.#become("open");
   }
 
   #confirm(count) {
@@ -124,7 +130,8 @@ export class Session {
     } else if (code === 1000 && !reason) {
       this.#end(null);
     } else {
-      this.#end(this.#problem ?? (reason ? { code: reason, message: reason } : LOST));
+      const isTheCause = this.#state !== "open" || this.#problem?.code === reason;
+      this.#end((isTheCause && this.#problem) || { ...LOST, code: reason || LOST.code });
     }
   }
 
@@ -142,6 +149,7 @@ export class Session {
     url.searchParams.set("last_seq", this.#received);
     url.searchParams.set("resume_attempt", ++this.#attempts);
     this.#isWritable = false;
+    this.#problem = null;
     this.#connect(url);
     clearTimeout(this.#timer);
     this.#timer = setTimeout(this.#resume, ATTEMPT_MS);
@@ -150,6 +158,7 @@ export class Session {
   #resumed({ inputs_received }) {
     clearTimeout(this.#timer);
     if (inputs_received < this.#confirmed) return this.#end(LOST);
+    this.#closeOthers();
     this.#confirm(inputs_received);
     this.#flush();
     this.#become("open");
@@ -159,11 +168,15 @@ export class Session {
     if (this.#state === "closed") return;
     clearTimeout(this.#timer);
     removeEventListener("online", this.#resume);
-    const socket = this.#socket;
     this.#socket = null;
     this.#isWritable = false;
-    socket.close(1000);
+    this.#closeOthers();
     this.#become("closed", { problem });
+  }
+
+  #closeOthers() {
+    for (const socket of this.#sockets) if (socket !== this.#socket) socket.close(1000);
+    this.#sockets = new Set(this.#socket ? [this.#socket] : []);
   }
 
   #become(state, { position, problem } = {}) {

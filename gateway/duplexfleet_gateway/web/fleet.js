@@ -85,16 +85,22 @@ async function drainWorker(id) {
     (w) => w !== worker && w.model === worker.model && w.is_accepting,
   );
   const room = others.reduce((sum, other) => sum + other.slots - other.sessions, 0);
-  const warning =
-    `No other worker has room for ${worker.model}. Its calls move when one has started, which ` +
-    "`duplexfleet up` sees to, or else end when the drain times out.\n\nDrain it?";
-  if (room < Math.max(worker.sessions, 1) && !confirm(warning)) return;
+  if (room < Math.max(worker.sessions, 1) && !(await isConfirmed())) return;
   try {
     await request(`/v1/fleet/workers/${id}/drain`, { key: access.key, method: "POST" });
     setText(parts.notice, "");
   } catch (problem) {
     setText(parts.notice, explain(problem));
   }
+}
+
+/** `confirm` would stop the page, and with it the sound of a call. */
+async function isConfirmed() {
+  const dialog = document.querySelector("dialog");
+  dialog.returnValue = "";
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  return dialog.returnValue === "drain";
 }
 
 function makeSession({ id }) {

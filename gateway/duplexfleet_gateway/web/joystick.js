@@ -23,12 +23,16 @@ const MAX_NOTCHES = 2;
 /** Calls `onChange(data, words)` whenever the velocity changes, until `signal` aborts. */
 export function followJoystick(surface, onChange, signal) {
   const held = new Set();
-  let [grip, drag, last] = [null, {}, "0,0,0"];
+  let grip = null;
+  let drag = {};
+  let last = "0,0,0";
 
   function report() {
     const speed = { forward: 0, right: 0, turn: 0, ...drag };
     for (const code of held) speed[AXES[code][0]] += AXES[code][1];
-    if (last === (last = Object.values(speed).join())) return;
+    const current = Object.values(speed).join();
+    if (current === last) return;
+    last = current;
     const half = (speed.turn * TURN) / 2;
     const translation = [speed.right * STEP, 0, speed.forward * STEP];
     const moving = Object.entries(speed).filter(([, notches]) => notches);

@@ -32,26 +32,27 @@ function complaintAboutAccess() {
     : "This gateway needs a key: an API key, or the operator's token.";
 }
 
-async function look(key) {
+let entered; // A key that has been typed, and not yet checked.
+let wake = () => {};
+
+async function look() {
+  let trouble;
   try {
+    const key = entered;
     await access.check(key);
+    if (entered === key) entered = undefined;
     parts.login.hidden = access.role === "operator" && !access.key;
     setText(parts.who, access.key && access.role !== "none" ? access.tenant || access.role : "");
-    setText(parts.banner, complaintAboutAccess());
     const { data: models } = await request("/v1/models");
     for (const view of [talk, watch, steer]) view.offer(models);
     await fleet.refresh();
   } catch (problem) {
     if (!problem.code) throw problem;
-    setText(
-      parts.banner,
-      { connection_lost: AWAY, redis_unavailable: NO_REDIS }[problem.code] ?? "",
-    );
+    trouble = { connection_lost: AWAY, redis_unavailable: NO_REDIS }[problem.code];
   }
+  setText(parts.banner, trouble ?? complaintAboutAccess());
+  document.body.toggleAttribute("data-away", Boolean(trouble));
 }
-
-let entered; // A key that has been typed, and not yet checked.
-let wake = () => {};
 
 parts.login.addEventListener("submit", (event) => {
   event.preventDefault();
@@ -60,15 +61,22 @@ parts.login.addEventListener("submit", (event) => {
   wake();
 });
 addEventListener("hashchange", () => {
+  setText(parts.aside, "");
   showView();
   wake();
 });
+// Or a file that misses its target would replace the page, and end every call.
+for (const type of ["dragover", "drop"]) {
+  addEventListener(
+    type,
+    (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
+  );
+}
 
 document.querySelectorAll(".log").forEach(followEnd);
 showView();
 for (;;) {
-  const key = entered;
-  entered = undefined;
-  if (!document.hidden) await look(key).catch(reportError);
-  if (entered === undefined) await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
+  const woken = new Promise((resolve) => (wake = resolve));
+  if (!document.hidden) await look().catch(reportError);
+  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, POLL_MS))]);
 }

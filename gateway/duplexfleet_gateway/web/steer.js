@@ -12,17 +12,15 @@ const MAX_LAG_CHUNKS = 3.5;
 const root = document.querySelector("[data-view=steer]");
 const studio = new Studio(root, ["video"]);
 const { parts } = studio;
-let steer = null; // Once the video has started.
 
 export const offer = (models) => studio.offer(models);
 
 parts.start.addEventListener("click", () => {
-  const field = parts.typed.querySelector("input");
   if (studio.isLive) return studio.stop();
-  generate(field.value.trim() || FIRST_PROMPT);
-  field.value = "";
+  generate(studio.field.value.trim() || FIRST_PROMPT);
+  studio.field.value = "";
 });
-onTyped(parts.typed, (prompt) => (steer ? steer({ prompt }, prompt) : generate(prompt)));
+onTyped(parts.typed, (prompt) => (studio.isLive ? studio.type(prompt) : generate(prompt)));
 
 async function generate(prompt) {
   if (!canPlay) return studio.say("This browser cannot play H.264 through MediaSource.");
@@ -34,7 +32,7 @@ async function generate(prompt) {
   const timer = setInterval(() => session.send({ type: "session.ping" }), PING_MS);
   signal.addEventListener("abort", () => {
     clearInterval(timer);
-    steer = null;
+    interactions.end();
   });
   session.send({ type: "session.start", model, prompt });
   setText(parts.prompt, prompt);
@@ -44,11 +42,12 @@ async function generate(prompt) {
       ownSessions.add(request_id);
       const maxLagS = (MAX_LAG_CHUNKS * config.chunk_frames) / config.fps;
       session.on("binary", startPlayer(parts.video, maxLagS, signal));
-      steer = (event, words) => {
+      const steer = (event, words) => {
         const event_id = interactions.add(event.prompt ? "prompt" : "camera", words);
         session.send({ type: "session.interaction", interaction: { event_id, event } });
         if (event.prompt) setText(parts.prompt, event.prompt);
       };
+      studio.takeTyping((text) => steer({ prompt: text }, text));
       parts.keys.hidden = !config.modalities.includes("camera");
       if (parts.keys.hidden) return;
       const move = (data, words) =>
@@ -57,6 +56,9 @@ async function generate(prompt) {
       if (document.activeElement === parts.start) parts.stage.focus();
     })
     .on("session.interaction.queued", ({ event_id }) => interactions.mark(event_id, "queued"))
+    .on("session.done", () =>
+      studio.say("The video has reached the longest that this fleet makes."),
+    )
     .on("error", ({ event_id }) => interactions.mark(event_id, "refused"))
     .on("video.chunk_metadata", (chunk) => {
       for (const id of chunk.started_event_ids ?? []) interactions.start(id);
@@ -91,6 +93,12 @@ class Interactions {
       const { id, modality, progress } = old.dataset;
       if (modality === "prompt" && ["queued", "active"].includes(progress))
         this.mark(id, "replaced");
+    }
+  }
+
+  end() {
+    for (const { dataset } of this.#log.children) {
+      if (["sent", "queued", "active"].includes(dataset.progress)) this.mark(dataset.id, "ended");
     }
   }
 

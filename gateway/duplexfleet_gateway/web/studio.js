@@ -12,12 +12,14 @@ const RESUMING = "The connection dropped. The call is held, and will go on by it
 export const ownSessions = new Set();
 
 export class Studio {
-  session = null;
   #root;
   #kinds;
   #models = [];
   #chosen = null; // By the user. Otherwise, the first that has a worker.
   #lifetime = null;
+  #typed = []; // It waits for a session that can take it.
+  #onTyped = null;
+  #passing = ""; // The notice about a failure that the session has outlived.
 
   constructor(root, kinds) {
     this.#root = root;
@@ -34,6 +36,10 @@ export class Studio {
     return this.#models.find(({ id }) => id === this.parts.model.value) ?? { id: this.#kinds[0] };
   }
 
+  get field() {
+    return this.parts.typed.querySelector("input");
+  }
+
   get isLive() {
     return this.#lifetime !== null;
   }
@@ -41,6 +47,7 @@ export class Studio {
   offer(served) {
     if (this.isLive) return;
     const wasServed = this.model.workers;
+    if (access.role !== "none") this.#unsay(explain({ code: "unauthorized" }));
     const present = served.filter(
       ({ id, kind }) => this.#kinds.includes(kind) && id !== "transcribe",
     );
@@ -74,9 +81,10 @@ export class Studio {
     try {
       const secret = await access.secret();
       if (signal.aborted) return null;
-      const session = (this.session = new Session(route, { query, secret }));
+      const session = new Session(route, { query, secret });
       signal.addEventListener("abort", () => session.close());
-      session.on("problem", (problem) => this.say(explain(problem)));
+      session.on("problem", (problem) => this.say((this.#passing = explain(problem))));
+      session.on("response.created", () => this.#unsay(this.#passing));
       return session.on("state", (change) => signal.aborted || this.#follow(change));
     } catch (problem) {
       if (!signal.aborted) this.#follow({ state: "closed", problem });
@@ -86,26 +94,48 @@ export class Studio {
 
   stop() {
     const lifetime = this.#lifetime;
-    this.#lifetime = this.session = null;
+    this.#lifetime = this.#onTyped = null;
+    if (lifetime && this.#typed.length) this.field.value = this.#typed.splice(0).join(" ");
     lifetime?.abort();
     this.#show("closed");
   }
 
+  type(text) {
+    if (this.#onTyped) this.#onTyped(text);
+    else this.#typed.push(text);
+  }
+
+  /** Until the session ends. Returns whether anything had been typed before. */
+  takeTyping(handler) {
+    this.#onTyped = handler;
+    return this.#typed.splice(0).map((text) => handler(text)).length > 0;
+  }
+
+  /** A view that is out of sight speaks from the page's header. */
   say(text) {
     setText(this.parts.notice, text);
+    const aside = document.querySelector("[data-part=aside]");
+    if (this.#root.hidden) setText(aside, text && `${this.#tab.textContent}: ${text}`);
+  }
+
+  #unsay(text) {
+    if (text && this.parts.notice.textContent === text) this.say("");
+  }
+
+  get #tab() {
+    return document.querySelector(`nav [href="#${this.#root.dataset.view}"]`);
   }
 
   #follow({ state, position, problem }) {
     if (state === "resuming") this.say(RESUMING);
     else if (problem) this.say(explain(problem));
-    else if (this.parts.notice.textContent === RESUMING) this.say("");
+    else this.#unsay(RESUMING);
     if (state === "closed") this.stop();
     else this.#show(state, position);
   }
 
   #show(state, position) {
-    const tab = document.querySelector(`nav [href="#${this.#root.dataset.view}"]`);
-    this.#root.dataset.state = tab.dataset.state = state;
+    this.#root.dataset.state = this.#tab.dataset.state = state;
     setText(this.parts.state, STATES[state] ?? `Number ${position} in line`);
     for (const field of this.#root.querySelectorAll("[data-fixed]")) field.disabled = this.isLive;
     for (const button of this.#root.querySelectorAll("[data-live]")) {

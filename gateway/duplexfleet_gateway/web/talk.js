@@ -4,19 +4,19 @@ import { access } from "./access.js";
 import { LOUD, Microphone, Speaker, loudness, showLevel } from "./audio.js";
 import { Session, fromBase64, toBase64 } from "./client.js";
 import { onTyped, setText } from "./dom.js";
-import { explainDevice } from "./problems.js";
+import { explain, explainDevice } from "./problems.js";
 import { Studio, ownSessions } from "./studio.js";
 import { Transcript } from "./transcript.js";
 
 const SILENCE_MS = 500; // That ends a turn.
 const PAUSE_MS = 1500; // After which a lockstep model's words are a new reply.
+const QUIET_MS = 160; // With less, it has spoken over the caller, and there was no wait.
 const MAX_BACKLOG_MS = 400;
 const HEARD = "conversation.item.input_audio_transcription";
 
 const studio = new Studio(document.querySelector("[data-view=talk]"), ["voice", "lockstep"]);
 const { parts } = studio;
 let canTranscribe = false;
-let say = null; // Sends typed text, during a call that takes it.
 
 export function offer(models) {
   canTranscribe = models.some(({ id }) => id === "transcribe");
@@ -24,10 +24,9 @@ export function offer(models) {
 }
 
 parts.start.addEventListener("click", () => (studio.isLive ? studio.stop() : call(true)));
-onTyped(parts.typed, async (text) => {
-  if (!studio.isLive) await call(false);
-  if (say) say(text);
-  else parts.typed.querySelector("input").value = text;
+onTyped(parts.typed, (text) => {
+  if (!studio.isLive) call(false);
+  studio.type(text);
 });
 
 async function call(wantsMicrophone) {
@@ -49,20 +48,21 @@ async function call(wantsMicrophone) {
 }
 
 async function openMicrophone(signal, kind) {
+  const consolation = kind === "lockstep" ? "" : " You can still type.";
   try {
-    return await Microphone.open(signal);
+    return await Microphone.open(signal, () => studio.say(`The microphone is gone.${consolation}`));
   } catch (error) {
-    const consolation = kind === "lockstep" ? "" : " You can still type.";
-    studio.say(explainDevice(error, "microphone") + consolation);
+    if (!signal.aborted) studio.say(explainDevice(error, "microphone") + consolation);
     return null;
   }
 }
 
-function converseInTurns({ session, microphone, speaker, signal, transcript }) {
+function converseInTurns({ session, microphone, speaker, transcript }) {
   let sentMs = 0;
-  let askedAt = null;
-  let spoken = { id: null, ms: 0 };
+  let asked = null; // When, and how, for the answer that has not yet been heard.
+  let spoken = { id: null, ms: 0, isWhole: true };
   let cutId = null;
+  let typedCount = 0;
 
   const output = { voice: parts.voice.value || undefined };
   const audio = { input: hearing(microphone), output };
@@ -79,7 +79,7 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
 
   // The server stops generating by itself. Only we know how much of the answer was heard.
   function interrupt() {
-    if (!speaker.backlogMs) return;
+    if (spoken.id === cutId || (spoken.isWhole && !speaker.backlogMs)) return;
     const audio_end_ms = Math.max(Math.floor(spoken.ms - speaker.backlogMs), 0);
     session.send({
       type: "conversation.item.truncate",
@@ -99,7 +99,7 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
     session.send({ type: "response.create" });
   }
 
-  say = (text) => {
+  studio.takeTyping((text) => {
     interrupt();
     if (responding === "begun") session.send({ type: "response.cancel" });
     const content = [{ type: "input_text", text }];
@@ -107,20 +107,22 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
       type: "conversation.item.create",
       item: { type: "message", role: "user", content },
     });
-    transcript.add(`typed-${(askedAt = performance.now())}`, "you", text);
+    asked = { at: performance.now(), span: "sending to first audio" };
+    transcript.add(`typed-${++typedCount}`, "you", text);
     isAsked = true;
     respond();
-  };
-  signal.addEventListener("abort", () => (say = null));
+  });
 
   session
     .on("input_audio_buffer.speech_started", interrupt)
     .on("input_audio_buffer.speech_stopped", ({ audio_end_ms }) => {
-      askedAt = performance.now() - (sentMs - audio_end_ms) - SILENCE_MS;
+      const at = performance.now() - (sentMs - audio_end_ms) - SILENCE_MS;
+      asked = { at, span: "end of speech to first audio" };
     })
     .on("response.created", () => (responding = "begun"))
     .on("response.done", () => {
       responding = null;
+      spoken.isWhole = true;
       respond();
     })
     .on("problem", () => responding === "asked" && (responding = null))
@@ -129,9 +131,9 @@ function converseInTurns({ session, microphone, speaker, signal, transcript }) {
     })
     .on("response.output_audio.delta", ({ item_id, delta }) => {
       if (item_id === cutId) return;
-      if (item_id !== spoken.id) spoken = { id: item_id, ms: 0 };
-      if (askedAt !== null) showLatency(askedAt);
-      askedAt = null;
+      if (item_id !== spoken.id) spoken = { id: item_id, ms: 0, isWhole: false };
+      if (asked) showLatency(asked.at, asked.span);
+      asked = null;
       spoken.ms += speaker.play(new Int16Array(fromBase64(delta)));
     })
     .on("conversation.item.deleted", ({ item_id }) => {
@@ -166,9 +168,12 @@ function converseInLockstep({ session, microphone, speaker, signal, transcript }
     })
     .on("response.output_audio_transcript.delta", ({ delta }) => {
       const now = performance.now();
-      if (now - reply.spokeAt > PAUSE_MS) reply = { id: `reply-${now}`, isTimed: false };
-      if (!reply.isTimed && loudAt !== null) showLatency(loudAt);
-      [reply.spokeAt, reply.isTimed, loudAt] = [now, true, null];
+      if (now - reply.spokeAt > PAUSE_MS) {
+        reply = { id: `reply-${now}` };
+        if (loudAt && now - loudAt > QUIET_MS) showLatency(loudAt, "end of speech to first word");
+      }
+      reply.spokeAt = now;
+      loudAt = null;
       transcript.add(reply.id, "them", delta);
     });
 }
@@ -181,6 +186,11 @@ async function transcribe(microphone, transcript, signal) {
   const session = { type: "transcription", audio: { input: hearing(microphone) } };
   scribe.send({ type: "session.update", session });
   showHeard(scribe, transcript);
+  scribe.on("session.created", ({ session: { id } }) => ownSessions.add(id));
+  scribe.on(
+    "state",
+    ({ problem }) => problem && studio.say(`Your words are not shown. ${explain(problem)}`),
+  );
   signal.addEventListener("abort", () => scribe.close());
   return scribe;
 }
@@ -205,6 +215,7 @@ function append(pcm) {
   return { type: "input_audio_buffer.append", audio: toBase64(pcm.buffer) };
 }
 
-function showLatency(since) {
+function showLatency(since, span) {
+  setText(parts.span, span);
   setText(parts.latency, `${Math.round(performance.now() - since)} ms`);
 }

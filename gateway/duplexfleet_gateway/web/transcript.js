@@ -32,6 +32,7 @@ export class Transcript {
   #begin(id, speaker) {
     const bubble = element("p", { className: `bubble ${speaker}` });
     bubble.dataset.item = id;
+    bubble.dataset.speaker = speaker === "you" ? "You:" : "Model:";
     return this.#log.appendChild(bubble);
   }
 

@@ -12,8 +12,6 @@ const FIRST_QUESTION = "Describe this in one sentence.";
 const root = document.querySelector("[data-view=watch]");
 const studio = new Studio(root, ["vision"]);
 const { parts } = studio;
-let ask = null; // During a session.
-let nextQuestion = null;
 
 export const offer = (models) => studio.offer(models);
 
@@ -28,16 +26,16 @@ parts.file.addEventListener("change", () => {
   if (parts.file.files[0]) watchFile(parts.file.files[0]);
   parts.file.value = "";
 });
-parts.stop.addEventListener("click", () => studio.stop());
-root.addEventListener("dragover", (event) => event.preventDefault());
+parts.stop.addEventListener("click", () => {
+  parts.camera.focus(); // This button is about to go.
+  studio.stop();
+});
 root.addEventListener("drop", (event) => {
-  event.preventDefault();
   if (event.dataTransfer.files[0]) watchFile(event.dataTransfer.files[0]);
 });
 onTyped(parts.typed, (question) => {
-  if (ask) return ask(question);
-  nextQuestion = question;
-  studio.say("Now choose something to look at, and it will answer that.");
+  studio.type(question);
+  if (!studio.isLive) studio.say("Now choose something to look at, and it will answer that.");
 });
 
 async function watchDevice(device, open) {
@@ -91,7 +89,8 @@ async function watch(source, signal) {
   if (!session) return;
   const isMoving = source === parts.video;
   const frames = new Map();
-  let [count, timer, entry, question] = [0];
+  let count = 0;
+  let timer, entry, question;
 
   function sendFrame() {
     const [segment_id, image_base64] = [String(++count), snapshot(source)];
@@ -100,24 +99,24 @@ async function watch(source, signal) {
     session.send({ type: "input.append", modality: "image", data: { image_base64, segment_id } });
   }
 
-  ask = (text) => {
+  function ask(text) {
     question = text;
     if (isMoving) sendFrame();
     session.send({ type: "input.append", modality: "text", data: text });
     setText(parts.asking, text);
-  };
+  }
+
   signal.addEventListener("abort", () => {
     clearInterval(timer);
     parts.video.pause();
     delete root.dataset.source;
     setText(parts.asking, "");
-    ask = null;
+    if (entry && !entry.matches(".done, .failed")) entry.classList.add("cut");
   });
   root.dataset.source = isMoving ? "video" : "picture";
   parts.log.replaceChildren();
   if (!isMoving) sendFrame();
-  ask(nextQuestion ?? FIRST_QUESTION);
-  nextQuestion = null;
+  if (!studio.takeTyping(ask)) ask(FIRST_QUESTION);
 
   session
     .on("session.created", ({ session_id }) => {
@@ -137,9 +136,12 @@ async function watch(source, signal) {
     .on("response.delta", ({ modality, data }) => {
       if (modality === "text") inLog(parts.log, () => partsOf(entry).words.append(data));
     })
-    .on("response.done", () => entry.classList.add("done"))
+    .on("response.done", ({ status }) =>
+      entry.classList.add(status === "failed" ? "failed" : "done"),
+    )
     .on("response.cancelled", ({ reason }) => {
-      if (reason === "moved" || !partsOf(entry).words.textContent) entry.remove();
+      const isEmptyRemark = entry.matches(".gate") && !partsOf(entry).words.textContent;
+      if (reason === "moved" || isEmptyRemark) entry.remove();
       else entry.classList.add("cut");
     });
 }
