@@ -77,7 +77,7 @@ class Fleet(RuleBasedStateMachine):
             held = sum(c.process == worker and not c.is_heir for c in self.claims)
             advert = worker, LEASE_MS, "kind", "model", slots, 1, "{}", "", held
             offers = self.run(scripts.ADVERTISE, *advert)
-            for session, fence, is_heir, _ in offers:
+            for session, fence, is_heir, *_ in offers:
                 self.claims = [
                     c for c in self.claims if c.holder[1:3] != (worker, session.decode())
                 ]

@@ -4,6 +4,7 @@ import types
 
 import pytest
 
+from duplexfleet.tasks import running
 from duplexfleet_workers.runtime import batching
 from tests.support.offline import model_thread
 from tests.support.waiting import eventually
@@ -69,3 +70,41 @@ async def test_slow_and_quick_steps_get_equal_time_not_equal_turns(monkeypatch):
         slow, quick = thread.batcher(taking("slow", 20), 1), thread.batcher(taking("quick", 1), 1)
         await asyncio.gather(slow.call(None), quick.call(None))
     assert order[:42].count("slow") == 2
+
+
+async def steps_taken(has_callers, live_after_steps):
+    """Three pieces of background work of three steps each, and a caller who comes meanwhile."""
+    thread, steps, caller_is_due = batching.ModelThread(), [], asyncio.Event()
+    thread.has_callers = lambda: has_callers
+
+    def step(jobs):
+        steps.append("".join(jobs))
+        return [([], sum(job in batch for batch in steps) == 3) for job in jobs]
+
+    hearing, speaking = thread.batcher(step, 8), thread.batcher(step, 8)
+
+    async def work(batcher, name):
+        batching.in_background.set(name.islower())
+        async for _ in batcher.stream(name):
+            pass
+
+    async def caller():
+        await caller_is_due.wait()
+        await work(hearing, "H")
+        await work(speaking, "S")
+
+    thread.on_step = lambda *_: len(steps) == live_after_steps and caller_is_due.set()
+    async with running(thread.run()):
+        await asyncio.gather(*(work(hearing, name) for name in "abc"), caller())
+    return steps
+
+
+async def test_background_work_gives_way_to_a_caller(monkeypatch):
+    monkeypatch.setattr(batching, "_MAX_YIELD_S", 3600)
+    assert (await steps_taken(False, 1))[0] == "abc"
+    steps = await steps_taken(True, 1)
+    assert steps[:5] == ["a", "a", "aH", "H", "H"]
+    assert "S S S" in " ".join(steps)
+    assert max(sum(map(str.islower, batch)) for batch in steps) == 1
+    monkeypatch.setattr(batching, "_MAX_YIELD_S", 0)
+    assert "bH" in [batch[::-1] for batch in await steps_taken(True, 1)]

@@ -66,7 +66,8 @@ class Lease:
     fence: int
     is_inherited: bool = False  # Another process had this side first.
     record: Record | None = None  # A gateway's has it.
-    tenant: str = ""  # A worker's has it.
+    tenant: str = ""  # A worker's has these.
+    is_job: bool = False
 
 
 class Ending(enum.Enum):

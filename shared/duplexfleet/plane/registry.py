@@ -73,8 +73,8 @@ async def advertise(link: Link[Any, Any], advert: Advert, taken: Collection[Leas
         *(lease.session for lease in taken),
     )
     return [
-        Lease(session.decode(), fence, bool(is_heir), tenant=tenant.decode())
-        for session, fence, is_heir, tenant in offers
+        Lease(session.decode(), fence, bool(is_heir), None, tenant.decode(), bool(is_job))
+        for session, fence, is_heir, tenant, is_job in offers
     ]
 
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from duplexfleet.tasks import see_through
@@ -17,6 +18,10 @@ Result = TypeVar("Result")
 # and whether it is finished, or an exception that fails that job alone.
 Step = Callable[[Sequence[Job]], Sequence[tuple[Sequence[Result], bool] | Exception]]
 
+# True in the tasks of a session that nobody is listening to, whose work gives way to callers'.
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
+_MAX_YIELD_S = 5.0
+
 
 class _Ticket(Generic[Job, Result]):
     def __init__(self, job: Job) -> None:
@@ -26,6 +31,13 @@ class _Ticket(Generic[Job, Result]):
         self.error: Exception | None = None
         self.progressed = asyncio.Event()
         self.in_flight: asyncio.Future[Any] | None = None
+        self.is_in_background = in_background.get()
+        self.has_joined = False  # From then on it is in every step, or it would count as gone.
+        self.waiting_since = time.monotonic()
+
+    @property
+    def is_urgent(self) -> bool:
+        return not self.is_in_background or time.monotonic() - self.waiting_since > _MAX_YIELD_S
 
 
 class Batcher(Generic[Job, Result]):
@@ -52,6 +64,13 @@ class Batcher(Generic[Job, Result]):
     @property
     def has_work(self) -> bool:
         return bool(self._tickets) or self._owes_a_step
+
+    @property
+    def is_urgent(self) -> bool:
+        """Background work that waits behind its own sort is not, however long it has waited."""
+        background = [ticket for ticket in self._tickets if ticket.is_in_background]
+        has_callers = len(background) < len(self._tickets)
+        return self._owes_a_step or has_callers or any(t.is_urgent for t in background[:1])
 
     async def call(self, job: Job) -> Result:
         """Run a job that has exactly one result."""
@@ -84,20 +103,20 @@ class Batcher(Generic[Job, Result]):
                     with contextlib.suppress(Exception):
                         await see_through(ticket.in_flight)
 
-    async def take_step(self, submit: Callable[..., asyncio.Future[Any]]) -> int:
-        """Return its count of rows."""
-        batch = self._tickets[: self._max_batch]
+    async def take_step(self, submit: Callable[..., asyncio.Future[Any]], is_shared: bool) -> int:
+        """Return its count of rows. `is_shared` says that there are callers to give way to."""
+        batch = self._next_batch(is_shared)
         self._owes_a_step = False
         jobs = [ticket.job for ticket in batch]
         work = submit(self._step, jobs)
         for ticket in batch:
-            ticket.in_flight = work
+            ticket.in_flight, ticket.has_joined = work, True
         try:
             outcomes = list(zip(batch, await work, strict=True))
         except Exception as error:
             outcomes = [(ticket, error) for ticket in batch]
         for ticket, outcome in outcomes:
-            ticket.in_flight = None
+            ticket.in_flight, ticket.waiting_since = None, time.monotonic()
             ticket.progressed.set()
             if isinstance(outcome, Exception):
                 ticket.error, is_finished = outcome, True
@@ -107,6 +126,20 @@ class Batcher(Generic[Job, Result]):
             if is_finished:
                 self._remove(ticket)
         return self.rows_of(jobs) if jobs else 0
+
+    def _next_batch(self, is_shared: bool) -> list[_Ticket[Job, Result]]:
+        """Beside callers, background work joins a piece at a time, and not while theirs waits."""
+        joined = [ticket for ticket in self._tickets if ticket.has_joined]
+        new = [ticket for ticket in self._tickets if not ticket.has_joined]
+        if is_shared:
+            live = [ticket for ticket in new if not ticket.is_in_background]
+            first = next((ticket for ticket in new if ticket.is_in_background), None)
+            has_room = not any(ticket.is_in_background for ticket in joined)
+            is_its_turn = (
+                first is not None and has_room and (first.is_urgent or not (live or joined))
+            )
+            new = [t for t in new if not t.is_in_background or (is_its_turn and t is first)]
+        return (joined + new)[: self._max_batch]
 
     def _remove(self, ticket: _Ticket[Job, Result]) -> None:
         if not ticket.is_finished:
@@ -123,6 +156,7 @@ class ModelThread:
 
     def __init__(self) -> None:
         self.on_step: Callable[[float, int], None] = lambda step_s, rows: None
+        self.has_callers: Callable[[], bool] = lambda: False
         self._executor = ThreadPoolExecutor(1, "model")
         self._batchers: list[Batcher[Any, Any]] = []
         self._wake = asyncio.Event()
@@ -165,7 +199,10 @@ class ModelThread:
         try:
             while True:
                 if waiting := [batcher for batcher in self._batchers if batcher.has_work]:
-                    await self._take_step(min(waiting, key=lambda batcher: batcher.used_s))
+                    urgent = [batcher for batcher in waiting if batcher.is_urgent]
+                    await self._take_step(
+                        min(urgent or waiting, key=lambda batcher: batcher.used_s)
+                    )
                 else:
                     self._wake.clear()
                     await self._wake.wait()
@@ -177,7 +214,7 @@ class ModelThread:
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
         jobs = max(batcher.jobs, 1)
-        if rows := await batcher.take_step(self._submit):
+        if rows := await batcher.take_step(self._submit, self.has_callers()):
             self.on_step(self.busy_for_s(), rows)
         batcher.used_s += self.busy_for_s() / jobs
         self._step_began_at = None

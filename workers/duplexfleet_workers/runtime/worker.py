@@ -20,7 +20,7 @@ from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.usage import Ledger
 from duplexfleet.process import Shutdown, settle_heap
 from duplexfleet.tasks import first_of, running, wait_up_to
-from duplexfleet_workers.runtime.batching import ModelThread
+from duplexfleet_workers.runtime.batching import ModelThread, in_background
 from duplexfleet_workers.runtime.driver import Driver
 from duplexfleet_workers.runtime.metrics import WorkerMetrics
 from duplexfleet_workers.runtime.moves import Moves
@@ -71,6 +71,7 @@ class Worker:
         self._metrics = WorkerMetrics(monitor.registry, kind)
         self._metrics.sessions.set_function(lambda: len(self._sessions))
         thread.on_step = self._metrics.stepped
+        thread.has_callers = lambda: any(not channel.lease.is_job for channel in self._channels)
         monitor.is_healthy = self._is_making_progress
 
     async def serve(self, shutdown: Shutdown) -> None:
@@ -148,6 +149,7 @@ class Worker:
             self._metrics.used(counts := driver.tally.take())
             return counts
 
+        in_background.set(lease.is_job)
         self._metrics.moved.inc(lease.is_inherited)
         with logs.about(lease.session, lease.tenant), self._ledger.counting(lease, take_counts):
             await driver.run(self._stop)

@@ -1,5 +1,5 @@
 -- A worker's heartbeat. The arguments after `held` are offers that it has already taken.
--- Returns {session, fence, is an heir, tenant} for each offer that still stands.
+-- Returns {session, fence, is an heir, tenant, is a job} for each offer that still stands.
 
 local worker, lease_ms, kind, model, slots, accepting, details, aliases, held = unpack(ARGV, 2, 10)
 local REMEMBER_MODEL_MS = 7 * 86400000 -- A pool that scales to zero may stay there for days.
@@ -39,10 +39,11 @@ for i = 11, #ARGV do redis.call('ZREM', offers_key, ARGV[i]) end
 local offers = {}
 for _, id in ipairs(redis.call('ZRANGE', offers_key, 0, -1)) do
   local session = read_session(id)
+  local tenant, is_job = session.tenant or '', session.is_job and 1 or 0
   if session.heir == worker and is_future(session.heir_until) then
-    offers[#offers + 1] = { id, tonumber(session.heir_fence), 1, session.tenant or '' }
+    offers[#offers + 1] = { id, tonumber(session.heir_fence), 1, tenant, is_job }
   elseif session.worker == worker then
-    offers[#offers + 1] = { id, tonumber(session.worker_fence), 0, session.tenant or '' }
+    offers[#offers + 1] = { id, tonumber(session.worker_fence), 0, tenant, is_job }
   end
 end
 return offers
