@@ -90,7 +90,7 @@ class Gateway:
         await wait_up_to(self._no_connections, LAST_WORDS_S)
 
     async def _serve(self, connection: Connection, dialect: Dialect, relay: Relay) -> None:
-        scope = type(dialect).__name__, connection.caller.tenant  # Part of the stored format.
+        scope = dialect.name, connection.caller.tenant
         token = ResumeToken(*scope) if dialect.is_resumable(connection.query) else None
         wish = _resumption_in(connection.query) or await self._negotiate(connection, dialect, token)
         if isinstance(wish, Admission):

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Open, Opened, Output
@@ -54,6 +55,7 @@ Admit = Callable[[str, Open], Awaitable[Admission]]
 class Dialect(ABC):
     """One instance serves one connection."""
 
+    name: ClassVar[str]  # It is in the digest of a resume token, and so a stored format.
     max_message_bytes = MAX_MESSAGE_BYTES  # Unless the operator sets another limit.
     warns_of_rate = False  # Nothing is lost by slower reading, and most clients stop at any error.
     stall_timeout_s = math.inf  # For a response in progress, with no traffic either way.

@@ -44,6 +44,8 @@ class _State(Struct):
 
 
 class MoshiDialect(CallDialect):
+    name = "moshi"
+
     def __init__(self) -> None:
         self._start_from(_State(Incoming(), Outgoing()))
 

@@ -51,6 +51,7 @@ class _State(Struct):
 
 
 class OmniDialect(CallDialect):
+    name = "duplex"
     max_message_bytes = RealtimeDialect.max_message_bytes
 
     def __init__(self) -> None:

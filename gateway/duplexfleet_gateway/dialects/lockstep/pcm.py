@@ -26,6 +26,8 @@ class _State(Struct):
 
 
 class PcmDialect(CallDialect):
+    name = "pcm"
+
     def __init__(self) -> None:
         self._state = _State(LockstepSetup(is_live=False))
 

@@ -21,6 +21,7 @@ class _State(Struct):
 
 
 class MageVLDialect(Dialect):
+    name = "mage-vl"
     warns_of_rate = True
 
     def __init__(self) -> None:

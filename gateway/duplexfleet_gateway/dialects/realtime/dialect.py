@@ -52,6 +52,7 @@ class _State(Struct):
 
 
 class RealtimeDialect(Dialect):
+    name = "realtime"
     max_message_bytes = MAX_APPEND_BYTES * 4 // 3 + 64 * KIB  # As base64, inside its event.
 
     def __init__(self, audio_event_names: str) -> None:

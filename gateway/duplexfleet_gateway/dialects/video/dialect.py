@@ -30,6 +30,7 @@ class _State(Struct):
 
 
 class VideoDialect(Dialect):
+    name = "video"
     max_message_bytes = parsing.MAX_CONTROL_BYTES
 
     def __init__(self, settings: GatewaySettings) -> None:
