@@ -72,7 +72,7 @@ async def test_from_a_wheel_without_and_with_the_extra_and_from_a_git_url(tmp_pa
         return Process([command, "up", *kinds, "--port", 0], tmp_path, cwd=home)
 
     def url_of(launcher):
-        return launcher.wait_for_line(r"connect to (\S+)", patience_s=280)[1]
+        return launcher.wait_for_line(r"connect to (ws://[^/]+)", patience_s=280)[1]
 
     try:
         must(*install, wheel)
