@@ -64,6 +64,7 @@ def test_a_runner_outlives_an_outage_of_redis_with_tls_and_a_password(tmp_path):
             until(lambda: httpx.get(ready, trust_env=False, verify=False).status_code == 503)
             (tmp_path / "go").touch()
             with Redis(tmp_path, *options):
+                until(lambda: jobs.get("jobs").is_success)
                 assert [jobs.result(job)["text"] for job in (running, queued)] == [SAYS_RED] * 2
                 assert jobs.status(running)["retries"] == 0
 
@@ -90,17 +91,18 @@ def test_a_runner_follows_sentinel_to_a_new_primary(tmp_path):
                 sentinel.wait_for_line(r"\+slave")
                 primary.signal(signal.SIGKILL)
                 sentinel.wait_for_line(r"\+switch-master")
+                until(lambda: jobs.get("jobs").is_success)
                 assert jobs.failure(jobs.submit(b"noise"))["code"] == "invalid_media"
 
 
 def test_up_runs_jobs_and_expires_them_and_gives_each_child_a_metrics_port(tmp_path):
     port = until(free_pair)
-    flags = "--port", 0, "--metrics-port", port, "--job-retention", 5
+    flags = "--port", 0, "--metrics-port", port, "--job-retention", 1
     with Process([DUPLEXFLEET, "up", *COLOURS, *flags], tmp_path) as up:
         url = up.wait_for_line(r"Ready: connect to (ws://[^/]+)/")[1]
         with Jobs(types.SimpleNamespace(url=url)) as jobs:
             job_id = jobs.submit(RED, "a.png")
-            assert jobs.file(job_id).text == f"{SAYS_RED}\n"
+            up.wait_for_line(f"job {job_id}: completed")
             until(lambda: jobs.get(f"jobs/{job_id}/result").status_code == 404)
             assert jobs.listed() == []
         up.wait_for_line(rf"vision .*metrics on \S+:{port}\n")

@@ -379,7 +379,8 @@ def test_the_runner_is_observable_and_logs_no_content(live, jobs):
     series = 'duplexfleet_job_turns_total{outcome="completed",type="describe"}'
     before = metric(probe(live, "/metrics").text, series)
     job_id = jobs.submit(RED, "secret.png", question="a secret")
-    until(lambda: metric(probe(live, "/metrics").text, series) > before)
+    live.runner.wait_for_line(f"job {job_id}: completed")
+    assert metric(probe(live, "/metrics").text, series) > before
     assert [probe(live, path).status_code for path in ("/health", "/ready")] == [200, 200]
     lines = [json.loads(line) for line in live.runner.log.splitlines()]
     (opened,) = [line for line in lines if line["message"].startswith(f"job {job_id}: session")]
