@@ -20,6 +20,7 @@ _MAX_FIELDS = 32
 # curl declares most videos as `application/octet-stream`.
 _VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".ts"
 _VISUAL_SUFFIXES = *_VIDEO_SUFFIXES, ".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp"
+_VISUAL_SUFFIXES_REFUSED = ".tif", ".tiff"  # So that the error names the formats of pictures.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Upload:
     @property
     def is_visual(self) -> bool:
         medium = self.content_type.strip().lower().partition("/")[0]
-        has_suffix = self.name.lower().endswith(_VISUAL_SUFFIXES)
+        has_suffix = self.name.lower().endswith(_VISUAL_SUFFIXES + _VISUAL_SUFFIXES_REFUSED)
         return medium in ("image", "video") or (medium != "audio" and has_suffix)
 
 

@@ -3,7 +3,7 @@
 import io
 import itertools
 import wave
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import av
 import numpy as np
@@ -19,6 +19,7 @@ MAX_FILE_S = 3600
 _DEMUXERS = "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,amr,asf,mov,matroska,mpegts,avi"
 _CONTAINERS = "WAV, MP3, FLAC, Ogg, M4A, AAC, AIFF, CAF, AU, AMR, WMA, MP4, WebM, MPEG-TS, AVI"
 _SIGNATURES = (b"RIFF", b"FORM", b"fLaC", b"OggS", b"ID3", b"\x1a\x45\xdf\xa3")
+_MIN_RATE_HZ = 4000  # Below it, a tiny file would stand for an hour of samples.
 _MAX_RATE_HZ = 768_000
 _MAX_MP3_FRAME_BYTES = 1441
 _UNSET_SIZE_BYTES = 0x7F00_0000  # A writer that cannot seek back states this much or more.
@@ -29,14 +30,15 @@ def _damaged() -> FleetError:
     return FleetError(Code.INVALID_MEDIA, "the file is cut short or damaged")
 
 
-def decode_file(data: bytes, rate_hz: int) -> Samples:
+def decode_file(data: bytes, rate_hz: int, check: Callable[[], None] = lambda: None) -> Samples:
     """The mean of the channels of a file's audio. Whatever is wrong is raised as a `FleetError`.
 
     A cut goes unnoticed in a file that states no length, such as a WAV written to a pipe.
+    `check` is called often, and may raise to end the work.
     """
     with _open(data) as container:
         try:
-            frames = _frames(container, _audio_track(container), data)
+            frames = _frames(container, _audio_track(container), data, check)
             samples = np.concatenate([NO_SAMPLES, *_converted(frames, rate_hz)])
         except av.FFmpegError:
             raise _damaged() from None
@@ -99,7 +101,9 @@ def _audio_track(container: InputContainer) -> AudioStream:
     raise FleetError(Code.INVALID_MEDIA, "the file's audio codec is not supported")
 
 
-def _frames(container: InputContainer, stream: AudioStream, data: bytes) -> Iterator[av.AudioFrame]:
+def _frames(
+    container: InputContainer, stream: AudioStream, data: bytes, check: Callable[[], None]
+) -> Iterator[av.AudioFrame]:
     kind = container.format.name
     if "mp4" in kind and any(entry.pos + entry.size > len(data) for entry in stream.index_entries):
         raise _damaged()
@@ -107,6 +111,7 @@ def _frames(container: InputContainer, stream: AudioStream, data: bytes) -> Iter
     first_at = 0
     has_skipped = False
     for packet in container.demux():
+        check()
         if packet.pts is not None and packet.time_base is not None:
             end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not stream:
@@ -121,8 +126,9 @@ def _frames(container: InputContainer, stream: AudioStream, data: bytes) -> Iter
         for frame in frames:
             if has_skipped and packet.size:
                 raise _damaged()
-            if not 0 < frame.sample_rate <= _MAX_RATE_HZ:
-                message = f"a rate of {frame.sample_rate} Hz is not within 1 to {_MAX_RATE_HZ} Hz"
+            if not _MIN_RATE_HZ <= frame.sample_rate <= _MAX_RATE_HZ:
+                allowed = f"{_MIN_RATE_HZ} to {_MAX_RATE_HZ} Hz"
+                message = f"a rate of {frame.sample_rate} Hz is not within {allowed}"
                 raise FleetError(Code.INVALID_AUDIO, message)
             decoded_s += frame.samples / frame.sample_rate
             if decoded_s > MAX_FILE_S + _LENGTH_MARGIN_S:

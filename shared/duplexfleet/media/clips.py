@@ -5,7 +5,7 @@ import contextlib
 import io
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -22,7 +22,7 @@ from duplexfleet.media.pictures import check_frame_size
 
 # Playlists and other formats that refer to files or URLs are not listed, so they are never parsed.
 _DEMUXERS = "mov,matroska,mpegts,avi"
-_CONTAINERS = "MP4, MOV, WebM, Matroska, MPEG-TS, AVI"
+CONTAINERS = "MP4, MOV, WebM, Matroska, MPEG-TS, AVI"
 _MAX_PACKETS = 240 * MAX_CLIP_S
 _SIZE_MARGIN_PX = 64  # Codecs pad a frame to whole blocks.
 
@@ -38,13 +38,29 @@ class ClipLimits:
 SERVER_LIMITS = ClipLimits()
 
 
+class UnknownContainerError(FleetError):
+    def __init__(self) -> None:
+        message = f"the clip is not in an allowed container ({CONTAINERS})"
+        super().__init__(Code.INVALID_MEDIA, message)
+
+
+class NoVideoError(FleetError):
+    def __init__(self) -> None:
+        super().__init__(Code.INVALID_MEDIA, "the clip has no video track")
+
+
 def _damaged() -> FleetError:
     return FleetError(Code.INVALID_MEDIA, "the clip is cut short or damaged")
 
 
 @contextlib.contextmanager
-def open_clip(data: bytes, limits: ClipLimits = SERVER_LIMITS) -> Iterator["Clip"]:
-    """Open a clip in memory. Whatever is wrong with it is raised as a `FleetError`."""
+def open_clip(
+    data: bytes, limits: ClipLimits = SERVER_LIMITS, check: Callable[[], None] = lambda: None
+) -> Iterator["Clip"]:
+    """Open a clip in memory. Whatever is wrong with it is raised as a `FleetError`.
+
+    `check` is called for each packet, and may raise to end the work.
+    """
     options = {
         "format_whitelist": _DEMUXERS,
         "protocol_whitelist": "none",
@@ -58,11 +74,10 @@ def open_clip(data: bytes, limits: ClipLimits = SERVER_LIMITS) -> Iterator["Clip
     except (av.FFmpegError, OSError, ValueError):
         if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):  # MP4, Matroska
             raise _damaged() from None
-        message = f"the clip is not in an allowed container ({_CONTAINERS})"
-        raise FleetError(Code.INVALID_MEDIA, message) from None
+        raise UnknownContainerError from None
     with container:
         try:
-            yield Clip(container, len(data), limits)
+            yield Clip(container, len(data), limits, check)
         except av.FFmpegError:
             raise _damaged() from None
 
@@ -70,9 +85,16 @@ def open_clip(data: bytes, limits: ClipLimits = SERVER_LIMITS) -> Iterator["Clip
 class Clip:
     """Times come from the packets, since a browser's recording has no duration in its header."""
 
-    def __init__(self, container: InputContainer, size_bytes: int, limits: ClipLimits) -> None:
+    def __init__(
+        self,
+        container: InputContainer,
+        size_bytes: int,
+        limits: ClipLimits,
+        check: Callable[[], None],
+    ) -> None:
         self._limits = limits
-        self._give_up_at = time.monotonic() + limits.decoding_s
+        self._check = check
+        self.restart_deadline()
         self._stream = _video_track(container)
         self.is_h264_mp4 = "mp4" in container.format.name and self._stream.name == "h264"
         decoder = self._stream.codec_context
@@ -94,6 +116,10 @@ class Clip:
 
     def __len__(self) -> int:
         return len(self._stamps)
+
+    def restart_deadline(self) -> None:
+        """Allow `decoding_s` from now."""
+        self._give_up_at = time.monotonic() + self._limits.decoding_s
 
     def time_s(self, index: int) -> float:
         return float((self._stamps[index] - self._stamps[0]) * self._tick_s)
@@ -132,6 +158,7 @@ class Clip:
         packets: list[av.Packet[Any]] = []
         end_s = 0.0
         for packet in container.demux():
+            self._check()
             if not packet.size or packet.time_base is None:
                 continue
             end_s = max(end_s, float((_stamp(packet) + (packet.duration or 0)) * packet.time_base))
@@ -153,6 +180,7 @@ class Clip:
         decoder = self._stream.codec_context
         decoder.flush_buffers()
         for at in range(start, len(self._packets)):
+            self._check()
             if time.monotonic() > self._give_up_at:
                 message = f"decoding the clip is over the limit of {self._limits.decoding_s:g} s"
                 raise FleetError(Code.LIMIT_EXCEEDED, message)
@@ -179,7 +207,7 @@ def _video_track(container: InputContainer) -> VideoStream:
         if stream.codec_context is None:
             raise FleetError(Code.INVALID_MEDIA, "the clip's video codec is not supported")
         return stream
-    raise FleetError(Code.INVALID_MEDIA, "the clip has no video track")
+    raise NoVideoError
 
 
 def _stamp(item: "av.Packet[Any] | av.VideoFrame") -> int:

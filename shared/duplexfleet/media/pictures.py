@@ -1,14 +1,26 @@
 """Still pictures, as a person would see them: upright, opaque and in RGB."""
 
+import contextlib
 import io
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MAX_FRAME_SIDE_PX
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+
+_JPEG_SIGNATURE = b"\xff\xd8\xff"
+_MAX_PHOTO_MEGAPIXELS = 40
+_MAX_BASELINE_JPEG_MEGAPIXELS = 256  # Only this sort can be decoded without holding it whole.
+
+
+class Photo(NamedTuple):
+    picture: Image.Image
+    is_animated: bool  # Then `picture` is its first frame.
 
 
 def check_frame_size(width: int, height: int, max_side_px: int = MAX_FRAME_SIDE_PX) -> None:
@@ -19,8 +31,8 @@ def check_frame_size(width: int, height: int, max_side_px: int = MAX_FRAME_SIDE_
 
 def is_picture(data: bytes) -> bool:
     try:
-        Image.open(io.BytesIO(data), formats=FORMATS).close()
-    except (OSError, ValueError):
+        _open_photo(data).close()
+    except (OSError, SyntaxError, ValueError):
         return False
     except Image.DecompressionBombError:
         pass
@@ -28,23 +40,66 @@ def is_picture(data: bytes) -> bool:
 
 
 def decode_picture(data: bytes, max_side_px: int = MAX_FRAME_SIDE_PX) -> Image.Image:
+    with (
+        _refusing(limit=f"{max_side_px}x{max_side_px}"),
+        Image.open(io.BytesIO(data), formats=FORMATS) as stored,
+    ):
+        check_frame_size(*stored.size, max_side_px)  # From the header, before any decoding.
+        return _opaque_rgb(ImageOps.exif_transpose(stored))
+
+
+def decode_photo(data: bytes, side_px: int) -> Photo:
+    """Shrunk to fit `side_px` before anything else is done, since it may be huge."""
+    with _refusing(limit=f"{_MAX_PHOTO_MEGAPIXELS} megapixels"), _open_photo(data) as stored:
+        _check_photo_size(stored)
+        scale = min(side_px / max(stored.size), 1)
+        stored.draft(None, (int(stored.width * scale) or 1, int(stored.height * scale) or 1))
+        picture = _eight_bit(stored)
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+        picture.thumbnail((side_px, side_px), Image.Resampling.LANCZOS)
+        picture.info = {}
+        orientation = ExifTags.Base.Orientation
+        picture.getexif()[orientation] = stored.getexif().get(orientation, 1)
+        is_animated = getattr(stored, "is_animated", False)
+        return Photo(_opaque_rgb(ImageOps.exif_transpose(picture)), is_animated)
+
+
+def _open_photo(data: bytes) -> Image.Image:
+    if data.startswith(_JPEG_SIGNATURE):  # `Image.open` would refuse a phone's 200 megapixels.
+        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _check_photo_size(stored: Image.Image) -> None:
+    sort = f"progressive {stored.format}" if stored.info.get("progressive") else stored.format
+    limit = _MAX_BASELINE_JPEG_MEGAPIXELS if sort == "JPEG" else _MAX_PHOTO_MEGAPIXELS
+    if stored.width * stored.height > limit * 10**6:
+        size = f"{stored.width}x{stored.height}"
+        message = f"a {sort} of {size} is over the limit of {limit} megapixels"
+        raise FleetError(Code.LIMIT_EXCEEDED, message)
+
+
+@contextlib.contextmanager
+def _refusing(limit: str) -> Iterator[None]:
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as stored:
-            check_frame_size(*stored.size, max_side_px)  # From the header, before any decoding.
-            return _opaque_rgb(ImageOps.exif_transpose(stored))
+        yield
     except UnidentifiedImageError:
         message = f"the image is not in an allowed format ({', '.join(FORMATS)})"
         raise FleetError(Code.INVALID_MEDIA, message) from None
     except Image.DecompressionBombError:
-        message = f"the image is over the limit of {max_side_px}x{max_side_px}"
-        raise FleetError(Code.LIMIT_EXCEEDED, message) from None
+        raise FleetError(Code.LIMIT_EXCEEDED, f"the image is over the limit of {limit}") from None
     except (OSError, SyntaxError, ValueError, EOFError):
         raise FleetError(Code.INVALID_MEDIA, "the image is cut short or damaged") from None
 
 
-def _opaque_rgb(picture: Image.Image) -> Image.Image:
+def _eight_bit(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return picture
+
+
+def _opaque_rgb(picture: Image.Image) -> Image.Image:
+    picture = _eight_bit(picture)
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     page = Image.new("RGBA", picture.size, "white")

@@ -1,5 +1,8 @@
 """A video or a picture described, and a clip rendered."""
 
+import asyncio
+import itertools
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +12,9 @@ from duplexfleet import events
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Delta, Text, VideoChunk, Visual
 from duplexfleet.limits import MAX_CLIP_S
-from duplexfleet.media.clips import ClipLimits, open_clip
+from duplexfleet.media.clips import CONTAINERS, ClipLimits, UnknownContainerError, open_clip
 from duplexfleet.media.encoding import encode_jpeg, encode_mp4
-from duplexfleet.media.pictures import decode_picture, is_picture
+from duplexfleet.media.pictures import FORMATS, decode_photo, is_picture
 from duplexfleet.plane.jobs.formats import Describe, Footage, Render, Segment
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.jobs.turn import Product, Turn, unanswered
@@ -20,8 +23,8 @@ _QUESTION = "Describe what you see."
 _WINDOW_S = 10.0
 _MAX_WINDOWS = 360
 _FRAMES_PER_S, _MAX_FRAMES = 2, 32  # Of one window.
-_SHRUNK_PX = 1280, 1280
-_MAX_PHOTO_SIDE_PX = 16_384
+_SHRUNK_PX = 1280
+_ANIMATED = "The picture is animated, and only its first frame was used."
 # Wider than a live window's, since what a worker gets of the file is small.
 _CLIP_LIMITS = ClipLimits(side_px=8192, duration_s=3600, packets=450_000, decoding_s=120)
 
@@ -32,19 +35,43 @@ class _Span:
     end_s: float
     is_last: bool
 
+    @property
+    def times_s(self) -> list[float]:
+        """By the clock, not by frames: a screen recording has none while nothing changes."""
+        count = min(int((self.end_s - self.start_s) * _FRAMES_PER_S) + 1, _MAX_FRAMES)
+        return list(map(float, np.linspace(self.start_s, self.end_s, count, endpoint=self.is_last)))
+
+    @property
+    def fps(self) -> float:
+        length_s = min(self.end_s - self.start_s, MAX_CLIP_S / 2)  # A long one is sped up.
+        return max(len(self.times_s) - 1, 1) / (length_s or 1)
+
+
+@dataclass(frozen=True)
+class _Window:
+    span: _Span
+    mp4: bytes
+    progress: float
+
 
 async def describe(turn: Turn, spec: Describe) -> Product:
     file, question = await turn.upload(), spec.question.strip()
-    if await turn.run_blocking(is_picture, file):
-        picture = Visual("image", await turn.run_blocking(_small_jpeg, file))
-        return Product.of_text(await _ask(turn, question, picture), model=turn.model)
+    if await turn.decoding.run(turn.decoding.pools.photos, is_picture, file):
+        image, warnings = await _photo(turn, file)
+        text = await _ask(turn, question, Visual("image", image))
+        return Product.of_text(text, model=turn.model, warnings=warnings)
     window_s = spec.window_seconds or (_CLIP_LIMITS.duration_s if question else _WINDOW_S)
-    spans, segments = await turn.run_blocking(_spans, file, window_s), []
-    for span in spans:
-        window = Visual("video", await turn.run_blocking(_cut, file, span))
-        text = await _ask(turn, question, window)
-        segments.append(Segment(round(span.start_s, 3), round(span.end_s, 3), text))
-        turn.progress = len(segments) / len(spans)
+    windows, segments = _windows(file, window_s, turn.decoding.check), []
+    try:
+        while window := await turn.decoding.run(turn.decoding.pools.video, _next_of, windows):
+            span, text = window.span, await _ask(turn, question, Visual("video", window.mp4))
+            segments.append(Segment(round(span.start_s, 3), round(span.end_s, 3), text))
+            turn.progress = window.progress
+    except UnknownContainerError:
+        message = f"the file is not a picture ({', '.join(FORMATS)}) or a video ({CONTAINERS})"
+        raise FleetError(Code.INVALID_MEDIA, message) from None
+    finally:
+        await asyncio.to_thread(windows.close)
     text = "\n".join(segment.text for segment in segments)
     return Product.of_text(text, model=turn.model, segments=tuple(segments))
 
@@ -70,11 +97,12 @@ async def _ask(turn: Turn, question: str, window: Visual) -> str:
 
 async def render(turn: Turn, spec: Render) -> Product:
     file = await turn.upload()
+    image, warnings = await _photo(turn, file) if file else (None, ())
     width, height = map(int, spec.size.split("x")) if spec.size else (None, None)
     setup = VideoSetup(
         prompt=spec.prompt,
         negative_prompt=spec.negative_prompt,
-        image=await turn.run_blocking(_small_jpeg, file) if file else None,
+        image=image,
         width=width,
         height=height,
         fps=spec.fps,
@@ -98,18 +126,16 @@ async def render(turn: Turn, spec: Render) -> Product:
     if not is_whole:
         raise unanswered()
     return Product.of(
-        await turn.run_blocking(b"".join, chunks),
+        await asyncio.to_thread(b"".join, chunks),
         "video/mp4",
         model=turn.model,
         video=Footage(*setup.size, setup.fps, frames, setup.seed),
-        warnings=tuple(notice.message for notice in setup.notices),
+        warnings=(*(notice.message for notice in setup.notices), *warnings),
     )
 
 
-def _spans(file: bytes, window_s: float) -> list[_Span]:
+def _spans(length_s: float, window_s: float) -> list[_Span]:
     """The last takes up the remainder, which alone might be a single frame."""
-    with open_clip(file, _CLIP_LIMITS) as clip:
-        length_s = clip.duration_s
     if (count := max(round(length_s / window_s), 1)) > _MAX_WINDOWS:
         message = f"{count} windows are over the limit of {_MAX_WINDOWS}: make them longer"
         raise FleetError(Code.LIMIT_EXCEEDED, message, "window_seconds")
@@ -117,20 +143,33 @@ def _spans(file: bytes, window_s: float) -> list[_Span]:
     return [*spans, _Span((count - 1) * window_s, length_s, True)]
 
 
-def _cut(file: bytes, span: _Span) -> bytes:
-    """By the clock, not by frames: a screen recording has none while nothing changes."""
-    length_s = span.end_s - span.start_s
-    count = min(int(length_s * _FRAMES_PER_S) + 1, _MAX_FRAMES)
-    times_s = np.linspace(span.start_s, span.end_s, count, endpoint=span.is_last).tolist()
-    fps = max(count - 1, 1) / (min(length_s, MAX_CLIP_S / 2) or 1)  # A long one is sped up.
-    with open_clip(file, _CLIP_LIMITS) as clip:
-        return encode_mp4(map(_shrunk, clip.frames(map(clip.index_at, times_s))), fps)
+def _windows(
+    file: bytes, window_s: float, check: Callable[[], None]
+) -> Generator[_Window, None, None]:
+    """All in one pass through the file."""
+    with open_clip(file, _CLIP_LIMITS, check) as clip:
+        spans = _spans(clip.duration_s, window_s)
+        frames = clip.frames(clip.index_at(time_s) for span in spans for time_s in span.times_s)
+        for number, span in enumerate(spans, 1):
+            clip.restart_deadline()  # The model's time is not the decoder's.
+            mp4 = encode_mp4(map(_shrunk, itertools.islice(frames, len(span.times_s))), span.fps)
+            yield _Window(span, mp4, number / len(spans))
 
 
-def _small_jpeg(file: bytes) -> bytes:
-    return encode_jpeg(_shrunk(decode_picture(file, _MAX_PHOTO_SIDE_PX)))
+def _next_of(windows: Generator[_Window, None, None]) -> _Window | None:
+    return next(windows, None)
+
+
+async def _photo(turn: Turn, file: bytes) -> tuple[bytes, tuple[str, ...]]:
+    """A small JPEG, and warnings."""
+
+    def shrink() -> tuple[bytes, tuple[str, ...]]:
+        photo = decode_photo(file, _SHRUNK_PX)
+        return encode_jpeg(photo.picture), (_ANIMATED,) if photo.is_animated else ()
+
+    return await turn.decoding.run(turn.decoding.pools.photos, shrink)
 
 
 def _shrunk(picture: Image.Image) -> Image.Image:
-    picture.thumbnail(_SHRUNK_PX, Image.Resampling.LANCZOS)
+    picture.thumbnail((_SHRUNK_PX, _SHRUNK_PX), Image.Resampling.LANCZOS)
     return picture

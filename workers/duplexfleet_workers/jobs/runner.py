@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from time import monotonic
 from typing import NoReturn
@@ -25,11 +24,10 @@ from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_workers.jobs import pictures, recordings, speech
 from duplexfleet_workers.jobs.metrics import LOST, RunnerMetrics
 from duplexfleet_workers.jobs.settings import RunnerSettings
+from duplexfleet_workers.jobs.threads import Pools, open_pools
 from duplexfleet_workers.jobs.turn import Product, Turn
 
 log = logging.getLogger(__name__)
-
-_DECODING_THREADS = 2  # An hour of audio is a third of a gigabyte while it is decoded.
 
 # Any other error would only come again, and fails the job. That includes `session_crashed`.
 _VERDICTS: dict[str, Verdict] = {
@@ -52,14 +50,14 @@ class Runner:
         settings: RunnerSettings,
         link: Link[Input, Output],
         store: JobStore,
-        threads: Executor,
+        pools: Pools,
         metrics: RunnerMetrics,
         stopping: asyncio.Event,
     ) -> None:
         self._settings = settings
         self._link = link
         self._store = store
-        self._threads = threads
+        self._pools = pools
         self._metrics = metrics
         self._stopping = stopping
 
@@ -67,7 +65,7 @@ class Runner:
         claim, began_at = Claim(self._store.pipe, job_id), monotonic()
         if (job := await claim.take(turn_number, self._link.lease_ms)) is None:
             return
-        turn = Turn(job, self._store, self._link, self._threads, self._settings.max_result_bytes)
+        turn = Turn(job, self._store, self._link, self._pools, self._settings.max_result_bytes)
         metrics = self._metrics
         with logs.about(turn.session_name, job.tenant):
             log.info("job %s: taken, to %s", job.id, job.type)
@@ -153,9 +151,9 @@ async def run_jobs(settings: RunnerSettings, shutdown: Shutdown) -> None:
     link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
     monitor, stopping = Monitor(), shutdown.requested
     metrics = RunnerMetrics(monitor.registry)
-    with ThreadPoolExecutor(_DECODING_THREADS, "decode") as threads:
+    with open_pools() as pools:
         async with monitor.serving(settings), link.connected(), open_pipe(settings) as pipe:
-            runner = Runner(settings, link, JobStore(pipe), threads, metrics, stopping)
+            runner = Runner(settings, link, JobStore(pipe), pools, metrics, stopping)
             chores: dict[str, Chore] = {"sweep": runner.sweep}
             if settings.recordings_dir is not None:
                 chores["export"] = partial(recordings.archive, pipe, settings.recordings_dir)

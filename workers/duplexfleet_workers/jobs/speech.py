@@ -1,6 +1,7 @@
 """A recording, transcribed or answered."""
 
-from collections.abc import AsyncIterator, Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _MARK = events.Configure(Change())  # It changes nothing, and is confirmed when 
 
 
 async def transcribe(turn: Turn, spec: Transcribe) -> Product:
-    pieces = await turn.run_blocking(_pieces, await turn.upload(), PCM_16K)
+    pieces = await _upload_in_pieces(turn, PCM_16K)
     length_ms = PCM_16K.duration_ms(sum(map(len, pieces)))
     setup = Setup(transcribes_only=True, input_format=PCM_16K)
     change = Change.of(language=spec.language, recognition_prompt=spec.prompt)
@@ -76,7 +77,7 @@ class _Reply:
 
 
 async def _answer_after_hearing(turn: Turn, spec: Answer) -> Product:
-    pieces = await turn.run_blocking(_pieces, await turn.upload(), PCM_16K)
+    pieces = await _upload_in_pieces(turn, PCM_16K)
     setup = Setup(input_format=PCM_16K, detects_turns=False, reports_transcripts=True)
     change = Change.of(language=spec.language, instructions=spec.instructions, voice=spec.voice)
     inputs = [*_marked(change, pieces), events.Commit(responds=True), events.Finish()]
@@ -96,14 +97,14 @@ async def _answer_after_hearing(turn: Turn, spec: Answer) -> Product:
         raise unanswered()
     if not transcript and not reply.size_bytes:
         raise FleetError(Code.INVALID_AUDIO, "there is no speech in the file", "file")
-    return await turn.run_blocking(reply.product, transcript)
+    return await asyncio.to_thread(reply.product, transcript)
 
 
 async def _answer_in_lockstep(turn: Turn, spec: Answer) -> Product:
     """The answer runs beside the recording from its first moment, and on into the silence."""
     if spec.language:
         raise FleetError(Code.INVALID_EVENT, "a lockstep model takes no language", "language")
-    pieces = await turn.run_blocking(_pieces, await turn.upload(), PCM_24K, spec.listen_seconds)
+    pieces = await _upload_in_pieces(turn, PCM_24K, spec.listen_seconds)
     size_bytes, reply = sum(map(len, pieces)), _Reply(turn)
     turn.check_size(size_bytes)
     setup = LockstepSetup(spec.voice, spec.instructions, is_live=False, output_format=PCM_24K)
@@ -113,15 +114,24 @@ async def _answer_in_lockstep(turn: Turn, spec: Answer) -> Product:
             if isinstance(event, Delta):
                 reply.add(event.content)
                 turn.progress = min(reply.size_bytes / size_bytes, 1)
-    return await turn.run_blocking(reply.product)
+    return await asyncio.to_thread(reply.product)
 
 
-def _pieces(file: bytes, layout: AudioFormat, silence_s: float = 0) -> list[bytes]:
+async def _upload_in_pieces(turn: Turn, layout: AudioFormat, silence_s: float = 0) -> list[bytes]:
+    file, decoding = await turn.upload(), turn.decoding
+    return await decoding.run(
+        decoding.pools.audio, _pieces, file, layout, silence_s, decoding.check
+    )
+
+
+def _pieces(
+    file: bytes, layout: AudioFormat, silence_s: float, check: Callable[[], None]
+) -> list[bytes]:
     silence = np.zeros(round(silence_s * layout.rate_hz), np.float32)
     step = _PIECE_S * layout.rate_hz
     return [
         audio.encode(samples[at : at + step], layout)
-        for samples in (decode_file(file, layout.rate_hz), silence)
+        for samples in (decode_file(file, layout.rate_hz, check), silence)
         for at in range(0, len(samples), step)
     ]
 

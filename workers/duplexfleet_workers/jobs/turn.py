@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from concurrent.futures import Executor
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from typing import Any, NamedTuple, Self
 
 from duplexfleet import logs
 from duplexfleet.errors import Code, FleetError
@@ -17,10 +16,9 @@ from duplexfleet.plane.jobs.store import JobStore
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.tenants import OPERATOR, Caller, find_key
 from duplexfleet.tasks import running
+from duplexfleet_workers.jobs.threads import Decoding, Pools
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _MAX_WAIT_S = 60.0  # For a model that has no worker. Then the next job in its queue has a go.
 _MAX_SILENCE_S = 300.0
@@ -45,7 +43,7 @@ class Turn:
         job: Job,
         store: JobStore,
         link: Link[Input, Output],
-        threads: Executor,
+        pools: Pools,
         max_result_bytes: int,
     ) -> None:
         self.job = job
@@ -53,8 +51,8 @@ class Turn:
         self.session_name = f"{job.id}.{job.turn}"
         self.progress: float | None = None  # From 0 to 1, once the job has had a slot.
         self.model: str | None = None  # The id of the one that served it.
+        self.decoding = Decoding(pools)
         self._link = link
-        self._threads = threads
         self._max_result_bytes = max_result_bytes
 
     async def caller(self) -> Caller:
@@ -66,10 +64,7 @@ class Turn:
 
     async def upload(self) -> bytes:
         slices = [data async for data in self.store.slices(self.job.id, "upload")]
-        return await self.run_blocking(b"".join, slices)
-
-    async def run_blocking(self, function: Callable[..., T], *args: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+        return await asyncio.to_thread(b"".join, slices)
 
     def check_size(self, result_bytes: int) -> None:
         if result_bytes > self._max_result_bytes:
