@@ -88,7 +88,7 @@ class GatewaySettings(PlaneSettings):
         default=1024 * MIB, ge=64 * KIB, description="all that the fleet's jobs hold in Redis"
     )
     max_tenant_job_bytes: int = Field(
-        default=512 * MIB, ge=64 * KIB, description="all that one tenant's jobs hold in Redis"
+        default=320 * MIB, ge=64 * KIB, description="all that one tenant's jobs hold in Redis"
     )
     job_timeout_s: float = Field(
         default=86_400.0, ge=1, le=604_800, description="seconds within which a job must be done"

@@ -1,9 +1,11 @@
 """What jobs may hold in Redis, and for how long. No runner is there unless a test starts one."""
 
+import asyncio
 import contextlib
 import http.client
 import signal
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +23,10 @@ from duplexfleet.plane.jobs.store import (
 )
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.tenants import OPERATOR
+from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_workers.jobs import runner
+from duplexfleet_workers.jobs.settings import RunnerSettings
+from duplexfleet_workers.jobs.turn import Product
 from tests.jobs.support import TOKEN, Jobs, new_key, refusal
 from tests.support.waiting import PATIENCE_S, eventually, until
 
@@ -171,5 +177,38 @@ async def test_a_result_may_use_the_room_that_intake_leaves_and_no_more(store):
     await claim.take(job.turn, HOUR_MS)
     await claim.put("result", 0, bytes(90 * KIB))
     await claim.put("result", 0, bytes(90 * KIB))  # As after a lost reply.
-    with pytest.raises(FleetError, match="fleet's storage for jobs is full"):
+    with pytest.raises(FleetError, match="larger than the storage"):
         await claim.put("result", 1, bytes(10 * KIB))
+
+
+@pytest.mark.parametrize("is_room_made", [True, False])
+async def test_a_result_waits_for_room_and_then_its_job_does(store, monkeypatch, is_room_made):
+    job, other = [await queued(store, max_bytes=100 * KIB) for _ in range(2)]
+    claims = [Claim(store.pipe, each.id) for each in (job, other)]
+    for claim in claims:
+        await claim.take(1, HOUR_MS)
+    await claims[1].put("result", 0, bytes(60 * KIB))
+    products, put_result = [Product.of(bytes(60 * KIB), "video/mp4")], claims[0].put_result
+
+    async def perform(*_):
+        return products.pop()
+
+    async def put_and_make_room(*args):
+        try:
+            await put_result(*args)
+        finally:
+            await store.cancel(other.id)
+
+    monkeypatch.setattr(runner, "_perform", perform)
+    monkeypatch.setattr(runner, "_ROOM_WAIT_S", PATIENCE_S if is_room_made else -1)
+    monkeypatch.setattr(claims[0], "put_result", put_and_make_room)
+    link = types.SimpleNamespace(beat_s=0.02, lease_ms=HOUR_MS)
+    running = runner.Runner(RunnerSettings(), link, store, None, None, asyncio.Event())
+    await running._take_turn(claims[0], types.SimpleNamespace(progress=None))
+    job = await store.find(job.id)
+    assert (job.status, job.retries) == ("completed" if is_room_made else "queued", 0)
+
+
+def test_by_default_two_tenants_leave_room_for_a_third():
+    limits = GatewaySettings()
+    assert 2 * limits.max_tenant_job_bytes + limits.max_upload_bytes < 0.75 * limits.max_job_bytes

@@ -15,7 +15,7 @@ from duplexfleet.monitor import Monitor
 from duplexfleet.plane.jobs import formats
 from duplexfleet.plane.jobs.formats import Failure
 from duplexfleet.plane.jobs.queues import Chore, Queues
-from duplexfleet.plane.jobs.store import Claim, JobLostError, JobStore, Verdict
+from duplexfleet.plane.jobs.store import Claim, JobLostError, JobStore, StorageFullError, Verdict
 from duplexfleet.plane.leases import GATEWAY_SIDE
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError, open_pipe
@@ -29,12 +29,15 @@ from duplexfleet_workers.jobs.turn import Product, Turn
 
 log = logging.getLogger(__name__)
 
+_ROOM_WAIT_S = 60.0  # For a result. Meanwhile its job takes the place of another tenant's.
+
 # Any other error would only come again, and fails the job. That includes `session_crashed`.
 _VERDICTS: dict[str, Verdict] = {
     Code.PREEMPTED: Verdict.RETURNED,
     Code.REDIS_UNAVAILABLE: Verdict.RETURNED,
     Code.SHUTTING_DOWN: Verdict.RETURNED,
     Code.NO_WORKER: Verdict.DEFERRED,  # The key of a job behind it may allow a model that has one.
+    Code.JOB_STORAGE_FULL: Verdict.DEFERRED,
     Code.DUPLICATE_SESSION: Verdict.RETRIED,
     Code.INTERNAL_ERROR: Verdict.RETRIED,
     Code.MODEL_ERROR: Verdict.RETRIED,
@@ -109,7 +112,14 @@ class Runner:
 
     async def _produce(self, claim: Claim, turn: Turn) -> None:
         product = await _perform(turn, await self._store.spec_of(claim.job_id))
-        await self._persist(partial(claim.put_result, product.result, product.file))
+        give_up_at = monotonic() + _ROOM_WAIT_S
+        while True:
+            try:
+                return await self._persist(partial(claim.put_result, product.result, product.file))
+            except StorageFullError:
+                if monotonic() > give_up_at:
+                    raise
+            await asyncio.sleep(self._link.beat_s)
 
     async def _renew(self, claim: Claim, turn: Turn) -> NoReturn:
         while True:

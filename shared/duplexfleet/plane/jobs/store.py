@@ -39,6 +39,7 @@ _MODEL = Script("jobs/model")
 _PUT = _script("put")
 _RENEW = _script("renew")
 _SETTLE = _script("settle")
+_SHED = _script("shed")
 _SUBMIT = _script("submit")
 _SWEEP = _script("sweep")
 
@@ -68,6 +69,14 @@ class JobLostError(FleetError):
         super().__init__(Code.JOB_NOT_FOUND, "there is no such job; it may have expired")
 
 
+class StorageFullError(FleetError):
+    """There may be room later."""
+
+    def __init__(self, whose: bytes) -> None:
+        message = f"the {whose.decode()}'s storage for jobs is full: delete finished jobs, or wait"
+        super().__init__(Code.JOB_STORAGE_FULL, message)
+
+
 class Hold:
     """The right to write to a job. Every write checks it, so one that has lapsed does no harm."""
 
@@ -76,13 +85,19 @@ class Hold:
         self.token = secrets.token_hex(8)
         self._pipe = pipe
 
-    async def put(self, part: Part, field: int | str, data: bytes) -> None:
+    async def put(
+        self, part: Part, field: int | str, data: bytes, following_bytes: int = 0
+    ) -> None:
         """The slices of a file are numbered from 0."""
-        refusal = await self._pipe.script(_PUT, self.job_id, self.token, part, field, data)
+        what = part, field, data, len(data) + following_bytes
+        refusal = await self._pipe.script(_PUT, self.job_id, self.token, *what)
         if refusal == b"lost":
             raise JobLostError
+        if refusal == b"never":
+            message = "the result and the upload together are larger than the storage for jobs"
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
         if refusal:
-            raise _full(refusal)
+            raise StorageFullError(refusal)
 
 
 class Draft(Hold):
@@ -114,9 +129,14 @@ class Claim(Hold):
         if len(summary := msgspec.json.encode(result)) > MAX_SUMMARY_BYTES:
             message = f"the result's text is over the limit of {MAX_SUMMARY_BYTES} bytes"
             raise FleetError(Code.LIMIT_EXCEEDED, message)
-        for number, start in enumerate(range(0, len(file), SLICE_BYTES)):
-            await self.put("result", number, file[start : start + SLICE_BYTES])
-        await self.put("result", "summary", summary)
+        try:
+            for number, start in enumerate(range(0, len(file), SLICE_BYTES)):
+                data = file[start : start + SLICE_BYTES]
+                await self.put("result", number, data, len(file) - start - len(data) + len(summary))
+            await self.put("result", "summary", summary)
+        except StorageFullError:  # Halves of results might wait for each other's room.
+            await self._pipe.script(_SHED, self.job_id, self.token)
+            raise
 
     async def settle(self, verdict: Verdict, failure: Failure | None, max_tries: int) -> None:
         ending = verdict.value, msgspec.json.encode(failure), max_tries
@@ -138,7 +158,7 @@ class JobStore:
         record |= {"tenant": caller.tenant, "key": caller.key.id if caller.key else ""}
         fields: list[Any] = [word for pair in record.items() for word in pair]
         if refusal := await self.pipe.script(_DRAFT, draft.job_id, *fields):
-            raise _full(refusal)
+            raise StorageFullError(refusal)
         try:
             yield draft
         except Exception:
@@ -211,8 +231,3 @@ class JobStore:
         if stored is None:
             raise JobLostError
         return stored
-
-
-def _full(whose: bytes) -> FleetError:
-    message = f"the {whose.decode()}'s storage for jobs is full: delete finished jobs, or wait"
-    return FleetError(Code.JOB_STORAGE_FULL, message)
