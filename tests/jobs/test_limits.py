@@ -212,3 +212,12 @@ async def test_a_result_waits_for_room_and_then_its_job_does(store, monkeypatch,
 def test_by_default_two_tenants_leave_room_for_a_third():
     limits = GatewaySettings()
     assert 2 * limits.max_tenant_job_bytes + limits.max_upload_bytes < 0.75 * limits.max_job_bytes
+
+
+async def test_a_job_can_be_deleted_from_a_redis_that_is_full(disposable_fleet):
+    async with open_pipe(disposable_fleet.settings) as pipe:
+        job = await queued(store := JobStore(pipe))
+        disposable_fleet.redis.client.config_set("maxmemory", 1)
+        await store.cancel(job.id)
+        await store.forget(job.id)
+        assert await store.find(job.id) is None

@@ -72,8 +72,9 @@ end
 
 local function forget(id)
   local _, tenant = charge_of(id)
-  charge(id, tenant, 0)
+  -- A full Redis refuses a script whose first write could take memory.
   redis.call('UNLINK', job_key(id), job_upload_key(id), job_result_key(id))
+  charge(id, tenant, 0)
   for _, key in ipairs({ job_expiries_key(), job_checks_key(), jobs_key(), tenant_jobs_key(tenant) }) do
     redis.call('ZREM', key, id)
   end
