@@ -44,6 +44,7 @@ async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
             if not shutdown.urgent.is_set():
                 await first_of(_drain(gateway, desk), shutdown.urgent.wait())
             await gateway.end_sessions()
+            desk.end_transfers()
             server.should_exit = True
 
 

@@ -23,6 +23,8 @@ from duplexfleet.plane.jobs.store import (
 )
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.tenants import OPERATOR
+from duplexfleet_gateway.jobs import routes
+from duplexfleet_gateway.jobs.desk import Desk
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_workers.jobs import runner
 from duplexfleet_workers.jobs.settings import RunnerSettings
@@ -221,3 +223,32 @@ async def test_a_job_can_be_deleted_from_a_redis_that_is_full(disposable_fleet):
         await store.cancel(job.id)
         await store.forget(job.id)
         assert await store.find(job.id) is None
+
+
+async def completed(store, size_bytes):
+    claim = Claim(store.pipe, (await queued(store, max_bytes=10**8)).id)
+    await claim.take(1, HOUR_MS)
+    await claim.put_result(result := Result("video/mp4", size_bytes), bytes(size_bytes))
+    await claim.settle(Verdict.COMPLETED, None, 1)
+    return claim.job_id, result
+
+
+async def test_a_download_that_nobody_reads_is_cut(fleet, store, monkeypatch):
+    monkeypatch.setattr(routes, "BODY_TIMEOUT_S", 0.01)
+    download = routes._Download(
+        Desk(GatewaySettings(**dict(fleet.settings))), *await completed(store, 1)
+    )
+    async with asyncio.timeout(PATIENCE_S):
+        await download.stream_response(lambda _: asyncio.Event().wait())
+
+
+async def test_a_gateway_stops_cleanly_under_transfers_that_have_stalled(fleet, store):
+    job_id, _ = await completed(store, 16_000 * KIB)  # More than the sockets hold.
+    gateway = fleet.gateway("--drain-timeout", 0.1)
+    with Jobs(gateway) as jobs, jobs.stream("GET", f"jobs/{job_id}/result") as response:
+        assert response.status_code == 200
+        with half_sent(gateway, fleet) as (connection, _):
+            gateway.signal(signal.SIGTERM)
+            assert connection.getresponse().status == 503
+            assert gateway.wait() == 0
+    assert "Traceback" not in gateway.log

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from fastapi import Request
 from python_multipart.multipart import parse_options_header
@@ -38,7 +38,7 @@ class Desk:
             round(settings.job_timeout_s * 1000),
             round(settings.job_retention_s * 1000),
         )
-        self._transfers = 0
+        self._transfers: set[asyncio.Timeout] = set()
         self._is_idle = asyncio.Event()
         self._is_idle.set()
 
@@ -51,7 +51,7 @@ class Desk:
             await self._server.close()
 
     async def take_in(self, request: Request, caller: Caller) -> Job:
-        with self.transferring():
+        async with self.transferring():
             async with self.store.draft(caller, self._terms) as draft:
                 spec = spec_in(*await self._receive(request, draft))
                 if isinstance(spec, Export):
@@ -67,16 +67,27 @@ class Desk:
             raise JobLostError
         return job
 
-    @contextlib.contextmanager
-    def transferring(self) -> Iterator[None]:
-        self._transfers += 1
-        self._is_idle.clear()
+    @contextlib.asynccontextmanager
+    async def transferring(self) -> AsyncIterator[None]:
+        """A drain waits for the block, and `end_transfers` makes it raise a `FleetError`."""
+        cutoff = asyncio.timeout(None)
         try:
-            yield
+            async with cutoff:
+                self._transfers.add(cutoff)
+                self._is_idle.clear()
+                yield
+        except TimeoutError:
+            if not cutoff.expired():
+                raise
+            raise FleetError(Code.SHUTTING_DOWN, "the gateway is shutting down") from None
         finally:
-            self._transfers -= 1
+            self._transfers.discard(cutoff)
             if not self._transfers:
                 self._is_idle.set()
+
+    def end_transfers(self) -> None:
+        for cutoff in self._transfers:
+            cutoff.reschedule(0)
 
     async def drain(self) -> None:
         """Wait for the uploads and downloads that are under way."""

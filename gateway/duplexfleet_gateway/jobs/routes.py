@@ -1,5 +1,6 @@
 """`/v1/jobs`"""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import Mapping
@@ -7,13 +8,14 @@ from collections.abc import Mapping
 import msgspec
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane.jobs.formats import Job, Result
 from duplexfleet.plane.jobs.store import JOB_ID, JobLostError
 from duplexfleet_gateway.auth import Gate
 from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.http import BODY_TIMEOUT_S
 from duplexfleet_gateway.jobs.desk import Desk
 
 _PAGE, _MAX_PAGE = 20, 100
@@ -86,9 +88,14 @@ class _Download(StreamingResponse):
         self._desk = desk
 
     async def stream_response(self, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                await send(message)
+
         # It is too late for an error. The connection is cut, and the client sees a short body.
-        with self._desk.transferring(), contextlib.suppress(FleetError):
-            await super().stream_response(send)
+        with contextlib.suppress(FleetError, TimeoutError):
+            async with self._desk.transferring():
+                await super().stream_response(send_in_time)
 
 
 def _described(job: Job) -> Json:
