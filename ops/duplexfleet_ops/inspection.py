@@ -2,10 +2,7 @@
 
 import argparse
 import contextlib
-import tempfile
-from pathlib import Path
 
-from duplexfleet.errors import SetupError
 from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import flags, reports
 
@@ -36,20 +33,3 @@ def seconds(typed: str) -> float:
         if 0 < (value := float(typed)) <= _MAX_SECONDS:
             return value
     raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to {_MAX_SECONDS}, as in 0.5")
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """An older file stays as it was unless all of `data` is written. Only its owner may read the
-    new one, since it holds what a caller said."""
-    target = path.resolve()
-    try:
-        if target.exists() and not target.is_file():  # A device or a pipe is not to be replaced.
-            path.write_bytes(data)
-            return
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".duplexfleet-") as folder:
-            draft = Path(folder, "draft")
-            draft.touch(mode=0o600)
-            draft.write_bytes(data)
-            draft.replace(target)
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None

@@ -10,7 +10,8 @@ import httpx
 
 from tests.jobs.support import COLOURS, RED, SAYS_RED, Jobs, runner
 from tests.support.processes import DUPLEXFLEET, QUICK, Fleet, Process, Redis, free_port, run
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
+from tests.support.wire import dial
 
 
 def test_a_job_outlives_its_runners_and_its_worker(fleet, redis, tmp_path):
@@ -123,3 +124,33 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     (line,) = run("jobs", "--recordings-dir", tmp_path / "file").stderr.splitlines()
     assert "check --recordings-dir" in line
+
+
+async def test_a_recording_makes_room_only_once_it_is_in_the_folder(fleet, tmp_path):
+    fleet.worker("echo", wait=False)
+    gateway, folder = fleet.gateway("--record", "--max-recordings", 1), tmp_path / "recordings"
+    process, client = runner(fleet, "--recordings-dir", folder), fleet.redis.client
+    await eventually(gateway.models)
+
+    async def call(name):
+        async with dial(gateway, model="echo", session_id=name) as wire:
+            session = client.get(*fleet.keys(f"name:{name}")).decode()
+            # As if another runner had begun to write it.
+            client.set(mark := f"{fleet.prefix}:v1:exported:{session}", "writing")
+            await wire.finish()
+        await eventually(lambda: not fleet.sessions())
+        record = f"{fleet.prefix}:v1:session:{session}"
+        await eventually(lambda: client.hget(record, "gateway_until") == b"0")
+        return session, mark
+
+    def recorded():
+        return [each.decode() for each in client.zrange(*fleet.keys("recordings"), 0, -1)]
+
+    first, mark = await call("first")
+    await call("second")
+    assert recorded() == [first]
+    client.delete(mark)
+    process.wait_for_line("1 sessions were not recorded")
+    process.wait_for_line(f"{first}: its recording is written")
+    third, _ = await call("third")
+    assert recorded() == [third]

@@ -206,8 +206,10 @@ def test_a_recording_is_exported_to_its_tenant_and_to_the_folder(live, jobs, ten
     ours, theirs = tenant("recorded"), tenant("other")
     with calling(live, ours, "call..1"):
         session = live.fleet.redis.client.get(*live.fleet.keys("name:recorded/*")).decode()
+        assert "had not closed" in ours.result(ours.submit(session="call..1"))["warnings"][0]
     written = live.folder / f"{session}.zip"
     until(written.exists)
+    assert written.stat().st_mode & 0o777 == 0o600
     files = [ours.file(ours.submit(session="call..1")), jobs.file(jobs.submit(session=session))]
     for data in [written.read_bytes(), *(file.content for file in files)]:
         assert json.loads(zipfile.ZipFile(io.BytesIO(data)).read("manifest.json"))["id"] == session

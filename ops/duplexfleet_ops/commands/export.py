@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from duplexfleet.errors import SetupError
+from duplexfleet.files import write_whole
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.recordings import load_recording
 from duplexfleet.plane.sessions import find_session
@@ -27,7 +28,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     output = args.output or Path(f"{recording.manifest.id}.zip")
     if args.output is None and output.exists():  # It may hold more than Redis still does.
         raise SetupError(f"{output} exists: to replace it, name it with -o")
-    inspection.write_whole(output, data := write_recording(recording))
+    write_whole(output, data := write_recording(recording))
     for flaw in recording.flaws:
         print(flaw, file=sys.stderr)
     report = {

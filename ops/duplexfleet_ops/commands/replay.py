@@ -11,6 +11,7 @@ import uvloop
 from duplexfleet.conversation import new_id
 from duplexfleet.errors import FleetError, SetupError, excerpt
 from duplexfleet.events import Input, Open, Output
+from duplexfleet.files import write_whole
 from duplexfleet.plane.admission import Request
 from duplexfleet.plane.calls import open_call
 from duplexfleet.plane.leases import GATEWAY_SIDE
@@ -78,7 +79,7 @@ def _replay(args: argparse.Namespace, settings: RedisSettings) -> Comparison:
             error=str(error.code) if error else None,
             dropped_frames=player.run.dropped,
         )
-        inspection.write_whole(args.output, write_recording(Recording(manifest, player.moments)))
+        write_whole(args.output, write_recording(Recording(manifest, player.moments)))
     return comparison
 
 

@@ -47,6 +47,8 @@ LAYOUT = {
     "job_queues": "job-queues",
     "job_queue": "job-queue:{}",
     "chore": "chore:{}",
+    "runner": "runner",
+    "archiver": "archiver",
     "exported": "exported:{}",
 }
 

@@ -36,6 +36,11 @@ class RunnerMetrics:
             "Jobs that were overdue or had lost their runner",
             registry=registry,
         )
+        self.unrecorded = Counter(
+            "duplexfleet_unrecorded_sessions",
+            "Sessions that found no room to be recorded",
+            registry=registry,
+        )
         for job_type in SPECS:  # A series that begins at 1 shows no increase.
             self.held.labels(job_type)
             self.completion_s.labels(job_type)

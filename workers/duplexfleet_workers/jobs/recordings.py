@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-import os
-import secrets
 from pathlib import Path
 
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import Code, FleetError, SetupError
+from duplexfleet.files import write_whole
 from duplexfleet.plane.jobs.exports import begin_export, end_export
 from duplexfleet.plane.jobs.formats import Export
 from duplexfleet.plane.pipe import Pipe
-from duplexfleet.plane.recordings import export_recording, recorded_sessions
+from duplexfleet.plane.recordings import export_recording, load_recording, recorded_sessions
+from duplexfleet.recording.writing import write_recording
 from duplexfleet_workers.jobs.turn import Product, Turn
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,13 @@ async def export(turn: Turn, spec: Export) -> Product:
     await turn.caller()
     turn.progress = 0.0
     try:
-        file = await export_recording(turn.store.pipe, spec.session)
+        recording = await load_recording(turn.store.pipe, spec.session)
     except LookupError:
         message = "the recording expired while the job was queued"
         raise FleetError(Code.RECORDING_NOT_FOUND, message, "session") from None
+    file = await asyncio.to_thread(write_recording, recording)
     turn.check_size(len(file))
-    return Product.of(file, "application/zip")
+    return Product.of(file, "application/zip", warnings=tuple(recording.flaws))
 
 
 async def archive(pipe: Pipe, folder: Path) -> None:
@@ -39,23 +40,11 @@ async def archive(pipe: Pipe, folder: Path) -> None:
 async def _archive_one(pipe: Pipe, session: str, path: Path) -> None:
     about = {"session": session}
     try:
-        await asyncio.to_thread(_write_whole, path, await export_recording(pipe, session))
+        await asyncio.to_thread(write_whole, path, await export_recording(pipe, session))
     except LookupError:
         log.warning("session %s: its recording expired unwritten", session, extra=about)
-    except OSError as error:
-        log.error("session %s: cannot write its recording: %s", session, error, extra=about)
+    except SetupError as error:
+        log.error("session %s: its recording is not written: %s", session, error, extra=about)
     else:
         await end_export(pipe, session)
         log.info("session %s: its recording is written", session, extra=about)
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -13,6 +13,8 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Input, Output
 from duplexfleet.monitor import Monitor
 from duplexfleet.plane.jobs import formats
+from duplexfleet.plane.jobs.backlog import announce_runner
+from duplexfleet.plane.jobs.exports import announce_archiver
 from duplexfleet.plane.jobs.formats import Failure
 from duplexfleet.plane.jobs.queues import Chore, Queues
 from duplexfleet.plane.jobs.store import Claim, JobLostError, JobStore, StorageFullError, Verdict
@@ -20,7 +22,7 @@ from duplexfleet.plane.leases import GATEWAY_SIDE
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError, open_pipe
 from duplexfleet.process import Shutdown, settle_heap
-from duplexfleet.tasks import first_of, wait_up_to
+from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.jobs import pictures, recordings, speech
 from duplexfleet_workers.jobs.metrics import LOST, RunnerMetrics
 from duplexfleet_workers.jobs.settings import RunnerSettings
@@ -29,6 +31,7 @@ from duplexfleet_workers.jobs.turn import Product, Turn
 
 log = logging.getLogger(__name__)
 
+_ANNOUNCE_EVERY_S = 2.0
 _ROOM_WAIT_S = 60.0  # For a result. Meanwhile its job takes the place of another tenant's.
 
 # Any other error would only come again, and fails the job. That includes `session_crashed`.
@@ -85,6 +88,19 @@ class Runner:
         for job_id, status in (await self._store.sweep(self._settings.job_tries)).items():
             self._metrics.swept.inc()
             log.warning("job %s: overdue, or its runner is lost; now %s", job_id, status)
+
+    async def announce(self) -> None:
+        with contextlib.suppress(RedisUnavailableError):
+            await announce_runner(self._store.pipe)
+            if self._settings.recordings_dir and (
+                count := await announce_archiver(self._store.pipe)
+            ):
+                self._metrics.unrecorded.inc(count)
+                log.warning("%d sessions were not recorded: raise --max-recordings", count)
+
+    async def keep_announcing(self) -> None:
+        while not await wait_up_to(self._stopping, _ANNOUNCE_EVERY_S):
+            await self.announce()
 
     async def _take_turn(self, claim: Claim, turn: Turn) -> tuple[str, str]:
         """Returns how it ended, and the code of the error that it ended with, if any."""
@@ -172,5 +188,7 @@ async def run_jobs(settings: RunnerSettings, shutdown: Shutdown) -> None:
             monitor.is_ready = lambda: queues.is_connected and not stopping.is_set()
             settle_heap()
             shutdown.listen()
+            await runner.announce()
             log.info("running jobs")
-            await queues.serve(runner.run, settings.job_concurrency, chores)
+            async with running(runner.keep_announcing()):
+                await queues.serve(runner.run, settings.job_concurrency, chores)

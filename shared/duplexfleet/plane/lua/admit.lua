@@ -140,12 +140,15 @@ end
 -- It has a slot.
 
 -- The oldest recording of a closed session makes room. With none, this one is not recorded.
+-- While a runner writes recordings to a folder, only those that it has written make room.
 local function has_room_to_record()
   local recorded = redis.call('ZRANGE', recordings_key(), now + 1, '+inf', 'BYSCORE')
   if #recorded < terms.max_recordings then return true end
+  local is_archiving = redis.call('EXISTS', archiver_key()) == 1
   for _, old in ipairs(recorded) do
     local session = read_session(old)
-    if not is_present(session, 'gateway') and not is_present(session, 'worker') then
+    local may_go = not is_archiving or redis.call('GET', exported_key(old)) == 'written'
+    if may_go and not is_present(session, 'gateway') and not is_present(session, 'worker') then
       redis.call('DEL', recording_key(old))
       redis.call('ZREM', recordings_key(), old)
       redis.call('HDEL', session_key(old), 'recording_ms', 'recording_bytes', 'recorded_bytes')
@@ -153,6 +156,7 @@ local function has_room_to_record()
       return true
     end
   end
+  if is_archiving then redis.call('INCR', archiver_key()) end
   return false
 end
 
