@@ -133,3 +133,13 @@ groups:
         annotations:
           summary: Jobs have been waiting for {{ $labels.kind }} slots for an hour.
           description: They give way to live callers. Add workers.
+
+      - alert: DuplexfleetNoJobRunner
+        expr: |
+          max by (namespace) (duplexfleet_fleet_queued_jobs) > 0
+            and max by (namespace) (duplexfleet_fleet_has_job_runner) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs are queued, and no runner is live.
+          description: Start `duplexfleet jobs`, or see the log of the one that should be running.

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from duplexfleet.errors import Code
 from duplexfleet.monitor import new_registry
 from duplexfleet.plane import registry as fleet
+from duplexfleet.plane.jobs.backlog import read_backlog
 from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
 
 _FIRST_OUTPUT_BUCKETS_S = 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30
@@ -79,7 +80,13 @@ class GatewayMetrics:
         redis_up = Gauge("duplexfleet_redis_up", "Whether this gateway reaches Redis", registry=now)
         try:
             pools = [dataclasses.asdict(pool) for pool in await fleet.pools(pipe)]
+            backlog = await read_backlog(pipe)
             redis_up.set(1)
+            for name, meaning, value in (
+                ("queued_jobs", "Jobs that no runner has", backlog.queued_jobs),
+                ("has_job_runner", "Whether a job runner is live", backlog.has_runner),
+            ):
+                Gauge(f"duplexfleet_fleet_{name}", meaning, registry=now).set(value)
         except RedisUnavailableError:
             pools = []
         for name, meaning in _POOL_GAUGES.items():

@@ -97,3 +97,18 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="DuplexfleetGatewayBusy", namespace="busy"}', value: 1}
+
+  - name: Jobs have no runner, or a busy one, or there are none
+    interval: 1m
+    input_series:
+      - {series: 'duplexfleet_fleet_queued_jobs{namespace="stuck"}', values: 3x6}
+      - {series: 'duplexfleet_fleet_has_job_runner{namespace="stuck"}', values: 0x6}
+      - {series: 'duplexfleet_fleet_queued_jobs{namespace="busy"}', values: 300x6}
+      - {series: 'duplexfleet_fleet_has_job_runner{namespace="busy"}', values: 1x6}
+      - {series: 'duplexfleet_fleet_queued_jobs{namespace="unused"}', values: 0x6}
+      - {series: 'duplexfleet_fleet_has_job_runner{namespace="unused"}', values: 0x6}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="DuplexfleetNoJobRunner", namespace="stuck"}', value: 1}

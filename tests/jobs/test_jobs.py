@@ -324,6 +324,7 @@ def test_jobs_for_an_empty_pool_ask_for_a_worker_and_hold_up_no_others(live, job
     series = 'duplexfleet_fleet_waiting_jobs{kind="voice"}'
     until(lambda: metric(live.gateway.get("/metrics").text, series) == CONCURRENCY)
     until(lambda: metric(probe(live, "/metrics").text, "duplexfleet_jobs_queued") == 3)
+    assert metric(live.gateway.get("/metrics").text, "duplexfleet_fleet_has_job_runner") == 1
     assert jobs.result(jobs.submit(RED, "a.png"))["text"] == SAYS_RED
 
     client = live.fleet.redis.client

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import json
 import signal
 import time
 import types
@@ -252,3 +253,12 @@ async def test_a_gateway_stops_cleanly_under_transfers_that_have_stalled(fleet, 
             assert connection.getresponse().status == 503
             assert gateway.wait() == 0
     assert "Traceback" not in gateway.log
+
+
+def test_jobs_without_a_runner_show_in_the_metrics_and_to_the_doctor(gateways, module_fleet, jobs):
+    jobs.submit(prompt="a harbour")
+    lines = set(gateways[1].get("/metrics").text.splitlines())
+    assert {"duplexfleet_fleet_queued_jobs 1.0", "duplexfleet_fleet_has_job_runner 0.0"} <= lines
+    findings = json.loads(module_fleet.command("doctor", "--json").stdout)
+    (finding,) = [finding for finding in findings if finding["check"] == "jobs"]
+    assert (finding["status"], finding["found"]) == ("fail", "no runner is live; 1 queued")

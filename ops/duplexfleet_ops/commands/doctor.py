@@ -9,11 +9,13 @@ import uvloop
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet.plane import controls, registry, tenants
+from duplexfleet.plane.jobs.backlog import read_backlog
 from duplexfleet.plane.pipe import RedisUnavailableError, open_pipe
 from duplexfleet.plane.vitals import read_vitals, refusal_in
 from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import inspection
 from duplexfleet_ops.checkup.findings import Finding
+from duplexfleet_ops.checkup.jobs import check_jobs
 from duplexfleet_ops.checkup.machine import check_machine
 from duplexfleet_ops.checkup.redis import check_redis
 from duplexfleet_ops.checkup.workers import check_workers
@@ -40,6 +42,7 @@ async def _check_fleet(settings: RedisSettings) -> list[Finding]:
             findings += check_redis(vitals, bool(limits) or await tenants.has_keys(pipe))
             pools, workers = await registry.pools(pipe), await registry.live_workers(pipe)
             findings += check_workers(pools, workers, limits)
+            findings.append(check_jobs(await read_backlog(pipe)))
     except SetupError as error:
         found, _, fix = str(error).rpartition(": ")  # Each of them ends with what to do.
         findings.append(Finding("redis", "fail", found, fix))
