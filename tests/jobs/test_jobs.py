@@ -183,6 +183,26 @@ def test_a_lockstep_model_hears_every_sample(jobs, variant):
     assert '"persona": "Hi", "is_live": false' in jobs.result(job_id)["text"]
 
 
+def test_a_video_that_has_only_sound_is_transcribed_unless_more_was_asked(live, jobs):
+    file = encoded(tone(1), 16_000, "webm-piped")
+    job_id = jobs.submit(file, "memo.webm")
+    live.runner.wait_for_line(f"job {job_id}: taken, to transcribe")
+    job = jobs.delete(f"jobs/{job_id}").json()
+    assert (job["type"], job["model"], job["status"]) == ("transcribe", "transcribe", "cancelled")
+    assert "no video" in jobs.failure(jobs.submit(file, "memo.webm", question="Who?"))["message"]
+
+
+def test_a_blank_file_input_is_no_file(jobs):
+    body = (
+        b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\na harbour\r\n'
+        b'--b\r\nContent-Disposition: form-data; name="file"; filename=""\r\n\r\n\r\n--b--'
+    )
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    job = jobs.post("jobs", content=body, headers=headers).json()
+    assert job["type"] == "render"
+    jobs.delete(f"jobs/{job['id']}")
+
+
 def test_a_clip_is_rendered(jobs):
     asked = {"prompt": "a harbour", "seconds": 1, "fps": 12, "size": "64x64", "seed": 7, "steps": 2}
     job_id = jobs.submit(**asked)

@@ -53,11 +53,13 @@ class Desk:
     async def take_in(self, request: Request, caller: Caller) -> Job:
         async with self.transferring():
             async with self.store.draft(caller, self._terms) as draft:
-                spec = spec_in(*await self._receive(request, draft))
+                fields, upload = await self._receive(request, draft)
+                spec = spec_in(fields, upload)
                 if isinstance(spec, Export):
                     job = await draft.submit(Export(await self._recorded(spec.session, caller)), "")
                 else:
-                    job = await draft.submit(spec, await self.store.kind_for(spec, caller))
+                    kind = await self.store.kind_for(spec, caller)
+                    job = await draft.submit(spec, kind, is_guess=not any(fields.values()))
         log.info("job %s: queued, to %s", job.id, job.type)
         return job
 
@@ -108,9 +110,10 @@ class Desk:
         except (TimeoutError, ClientDisconnect, JobLostError):
             message = f"the upload broke off, or brought too little for {BODY_TIMEOUT_S:g} s"
             raise FleetError(Code.CONNECTION_LOST, message) from None
-        if form.file_bytes is None:
+        # A browser sends a blank file input as a part with no name and no bytes.
+        if not form.file_bytes and not form.file_name:
             return form.fields(), None
-        return form.fields(), Upload(form.file_bytes, form.file_name, form.file_type)
+        return form.fields(), Upload(form.file_bytes or 0, form.file_name, form.file_type)
 
     async def _recorded(self, wanted: str, caller: Caller) -> str:
         """The id of the newest session with this id or name. A name is its tenant's own."""

@@ -11,6 +11,7 @@ from typing import NoReturn
 from duplexfleet import logs
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Input, Output
+from duplexfleet.media.clips import NoVideoError
 from duplexfleet.monitor import Monitor
 from duplexfleet.plane.jobs import formats
 from duplexfleet.plane.jobs.backlog import announce_runner
@@ -31,11 +32,13 @@ from duplexfleet_workers.jobs.turn import Product, Turn
 
 log = logging.getLogger(__name__)
 
+_RECAST = "recast"
 _ANNOUNCE_EVERY_S = 2.0
 _ROOM_WAIT_S = 60.0  # For a result. Meanwhile its job takes the place of another tenant's.
 
 # Any other error would only come again, and fails the job. That includes `session_crashed`.
 _VERDICTS: dict[str, Verdict] = {
+    _RECAST: Verdict.RETURNED,
     Code.PREEMPTED: Verdict.RETURNED,
     Code.REDIS_UNAVAILABLE: Verdict.RETURNED,
     Code.SHUTTING_DOWN: Verdict.RETURNED,
@@ -127,7 +130,13 @@ class Runner:
         return None
 
     async def _produce(self, claim: Claim, turn: Turn) -> None:
-        product = await _perform(turn, await self._store.spec_of(claim.job_id))
+        try:
+            product = await _perform(turn, await self._store.spec_of(claim.job_id))
+        except NoVideoError:
+            if not turn.job.is_guess:
+                raise
+            await claim.recast(formats.Transcribe(), "voice")
+            raise FleetError(_RECAST, "the file has no video, so it is transcribed") from None
         give_up_at = monotonic() + _ROOM_WAIT_S
         while True:
             try:

@@ -112,6 +112,7 @@ class Job(Struct, frozen=True):
     started_at: int | None = None
     finished_at: int | None = None
     error: str = ""  # A `Failure`, as JSON.
+    is_guess: bool = False  # Nothing but the file's name or content type chose `type`.
 
     @classmethod
     def of(cls, job_id: str, flat: Sequence[bytes]) -> Self | None:

@@ -37,6 +37,7 @@ _DRAFT = _script("draft")
 _FORGET = _script("forget")
 _MODEL = Script("jobs/model")
 _PUT = _script("put")
+_RECAST = _script("recast")
 _RENEW = _script("renew")
 _SETTLE = _script("settle")
 _SHED = _script("shed")
@@ -103,10 +104,12 @@ class Hold:
 class Draft(Hold):
     """A job that a gateway is still receiving. Nobody else sees it."""
 
-    async def submit(self, spec: Spec, kind: str) -> Job:
+    async def submit(self, spec: Spec, kind: str, *, is_guess: bool = False) -> Job:
         await self.put("upload", "spec", msgspec.json.encode(spec))
         job_type = str(spec.__struct_config__.tag)
-        fields = await self._pipe.script(_SUBMIT, self.job_id, job_type, spec.model, kind)
+        fields = await self._pipe.script(
+            _SUBMIT, self.job_id, job_type, spec.model, kind, int(is_guess)
+        )
         if (job := Job.of(self.job_id, fields)) is None:
             raise JobLostError
         return job
@@ -123,6 +126,11 @@ class Claim(Hold):
         shown = "" if progress is None else f"{progress:.3f}"
         if not await self._pipe.script(_RENEW, self.job_id, self.token, lease_ms, shown):
             raise JobLostError
+
+    async def recast(self, spec: Spec, kind: str) -> None:
+        """From its next turn on, the job is this one."""
+        what = str(spec.__struct_config__.tag), spec.model, kind, msgspec.json.encode(spec)
+        await self._pipe.script(_RECAST, self.job_id, self.token, *what)
 
     async def put_result(self, result: Result, file: bytes) -> None:
         """It can be repeated. Nobody sees the result until the turn is settled as completed."""
