@@ -51,15 +51,14 @@ class Desk:
             await self._server.close()
 
     async def take_in(self, request: Request, caller: Caller) -> Job:
-        async with self.transferring():
-            async with self.store.draft(caller, self._terms) as draft:
-                fields, upload = await self._receive(request, draft)
-                spec = spec_in(fields, upload)
-                if isinstance(spec, Export):
-                    job = await draft.submit(Export(await self._recorded(spec.session, caller)), "")
-                else:
-                    kind = await self.store.kind_for(spec, caller)
-                    job = await draft.submit(spec, kind, is_guess=not any(fields.values()))
+        async with self.transferring(), self.store.draft(caller, self._terms) as draft:
+            fields, upload = await self._receive(request, draft)
+            spec = spec_in(fields, upload)
+            if isinstance(spec, Export):
+                job = await draft.submit(Export(await self._recorded(spec.session, caller)), "")
+            else:
+                kind = await self.store.kind_for(spec, caller)
+                job = await draft.submit(spec, kind, is_guess=not any(fields.values()))
         log.info("job %s: queued, to %s", job.id, job.type)
         return job
 
