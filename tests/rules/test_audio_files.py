@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.media.audio_files import MAX_FILE_S, decode_file, encode_wav
+from duplexfleet.media.audio_files import decode_file, encode_wav
 from tests.support import footage
 from tests.support.audio_files import VARIANTS, Variant, encoded
 
@@ -131,7 +131,6 @@ def test_a_playlist_is_not_followed(tmp_path):
         (wav(np.full((99, 1), np.nan, "<f4")), Code.INVALID_AUDIO, "NaN"),
         (wav(np.array([[np.inf, -np.inf]], "<f4")), Code.INVALID_AUDIO, "infinite"),
         (wav(np.zeros((99, 1), "<i2"), 2**30), Code.INVALID_AUDIO, "a rate of"),
-        (wav(np.zeros((MAX_FILE_S + 1, 1), "<i2"), 1), Code.LIMIT_EXCEEDED, "3600 s"),
     ],
     ids=lambda value: "file" if isinstance(value, bytes) else None,
 )
@@ -139,6 +138,12 @@ def test_a_refusal_names_its_cause(data, code, cause):
     refused_code, message = refusal(data)
     assert refused_code == code
     assert cause in message
+
+
+def test_a_file_that_lasts_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr("duplexfleet.media.audio_files.MAX_FILE_S", 1)
+    code, message = refusal(wav(np.zeros((8000, 1), "<i2"), 4000))
+    assert (code, "limit of 1 s" in message) == (Code.LIMIT_EXCEEDED, True)
 
 
 def test_a_silent_film_has_no_audio_track():
