@@ -183,6 +183,26 @@ def test_a_lockstep_model_hears_every_sample(jobs, variant):
     assert '"persona": "Hi", "is_live": false' in jobs.result(job_id)["text"]
 
 
+def test_a_video_that_has_only_sound_is_transcribed_unless_more_was_asked(live, jobs):
+    file = encoded(tone(1), 16_000, "webm-piped")
+    job_id = jobs.submit(file, "memo.webm")
+    live.runner.wait_for_line(f"job {job_id}: taken, to transcribe")
+    job = jobs.delete(f"jobs/{job_id}").json()
+    assert (job["type"], job["model"], job["status"]) == ("transcribe", "transcribe", "cancelled")
+    assert "no video" in jobs.failure(jobs.submit(file, "memo.webm", question="Who?"))["message"]
+
+
+def test_a_blank_file_input_is_no_file(jobs):
+    body = (
+        b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\na harbour\r\n'
+        b'--b\r\nContent-Disposition: form-data; name="file"; filename=""\r\n\r\n\r\n--b--'
+    )
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    job = jobs.post("jobs", content=body, headers=headers).json()
+    assert job["type"] == "render"
+    jobs.delete(f"jobs/{job['id']}")
+
+
 def test_a_clip_is_rendered(jobs):
     asked = {"prompt": "a harbour", "seconds": 1, "fps": 12, "size": "64x64", "seed": 7, "steps": 2}
     job_id = jobs.submit(**asked)
@@ -206,8 +226,10 @@ def test_a_recording_is_exported_to_its_tenant_and_to_the_folder(live, jobs, ten
     ours, theirs = tenant("recorded"), tenant("other")
     with calling(live, ours, "call..1"):
         session = live.fleet.redis.client.get(*live.fleet.keys("name:recorded/*")).decode()
+        assert "had not closed" in ours.result(ours.submit(session="call..1"))["warnings"][0]
     written = live.folder / f"{session}.zip"
     until(written.exists)
+    assert written.stat().st_mode & 0o777 == 0o600
     files = [ours.file(ours.submit(session="call..1")), jobs.file(jobs.submit(session=session))]
     for data in [written.read_bytes(), *(file.content for file in files)]:
         assert json.loads(zipfile.ZipFile(io.BytesIO(data)).read("manifest.json"))["id"] == session
@@ -322,6 +344,7 @@ def test_jobs_for_an_empty_pool_ask_for_a_worker_and_hold_up_no_others(live, job
     series = 'duplexfleet_fleet_waiting_jobs{kind="voice"}'
     until(lambda: metric(live.gateway.get("/metrics").text, series) == CONCURRENCY)
     until(lambda: metric(probe(live, "/metrics").text, "duplexfleet_jobs_queued") == 3)
+    assert metric(live.gateway.get("/metrics").text, "duplexfleet_fleet_has_job_runner") == 1
     assert jobs.result(jobs.submit(RED, "a.png"))["text"] == SAYS_RED
 
     client = live.fleet.redis.client
@@ -379,7 +402,8 @@ def test_the_runner_is_observable_and_logs_no_content(live, jobs):
     series = 'duplexfleet_job_turns_total{outcome="completed",type="describe"}'
     before = metric(probe(live, "/metrics").text, series)
     job_id = jobs.submit(RED, "secret.png", question="a secret")
-    until(lambda: metric(probe(live, "/metrics").text, series) > before)
+    live.runner.wait_for_line(f"job {job_id}: completed")
+    assert metric(probe(live, "/metrics").text, series) > before
     assert [probe(live, path).status_code for path in ("/health", "/ready")] == [200, 200]
     lines = [json.loads(line) for line in live.runner.log.splitlines()]
     (opened,) = [line for line in lines if line["message"].startswith(f"job {job_id}: session")]

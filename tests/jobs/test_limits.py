@@ -1,9 +1,12 @@
 """What jobs may hold in Redis, and for how long. No runner is there unless a test starts one."""
 
+import asyncio
 import contextlib
 import http.client
+import json
 import signal
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +24,12 @@ from duplexfleet.plane.jobs.store import (
 )
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.tenants import OPERATOR
+from duplexfleet_gateway.jobs import routes
+from duplexfleet_gateway.jobs.desk import Desk
+from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_workers.jobs import runner
+from duplexfleet_workers.jobs.settings import RunnerSettings
+from duplexfleet_workers.jobs.turn import Product
 from tests.jobs.support import TOKEN, Jobs, new_key, refusal
 from tests.support.waiting import PATIENCE_S, eventually, until
 
@@ -171,5 +180,85 @@ async def test_a_result_may_use_the_room_that_intake_leaves_and_no_more(store):
     await claim.take(job.turn, HOUR_MS)
     await claim.put("result", 0, bytes(90 * KIB))
     await claim.put("result", 0, bytes(90 * KIB))  # As after a lost reply.
-    with pytest.raises(FleetError, match="fleet's storage for jobs is full"):
+    with pytest.raises(FleetError, match="larger than the storage"):
         await claim.put("result", 1, bytes(10 * KIB))
+
+
+@pytest.mark.parametrize("is_room_made", [True, False])
+async def test_a_result_waits_for_room_and_then_its_job_does(store, monkeypatch, is_room_made):
+    job, other = [await queued(store, max_bytes=100 * KIB) for _ in range(2)]
+    claims = [Claim(store.pipe, each.id) for each in (job, other)]
+    for claim in claims:
+        await claim.take(1, HOUR_MS)
+    await claims[1].put("result", 0, bytes(60 * KIB))
+    products, put_result = [Product.of(bytes(60 * KIB), "video/mp4")], claims[0].put_result
+
+    async def perform(*_):
+        return products.pop()
+
+    async def put_and_make_room(*args):
+        try:
+            await put_result(*args)
+        finally:
+            await store.cancel(other.id)
+
+    monkeypatch.setattr(runner, "_perform", perform)
+    monkeypatch.setattr(runner, "_ROOM_WAIT_S", PATIENCE_S if is_room_made else -1)
+    monkeypatch.setattr(claims[0], "put_result", put_and_make_room)
+    link = types.SimpleNamespace(beat_s=0.02, lease_ms=HOUR_MS)
+    running = runner.Runner(RunnerSettings(), link, store, None, None, asyncio.Event())
+    await running._take_turn(claims[0], types.SimpleNamespace(progress=None))
+    job = await store.find(job.id)
+    assert (job.status, job.retries) == ("completed" if is_room_made else "queued", 0)
+
+
+def test_by_default_two_tenants_leave_room_for_a_third():
+    limits = GatewaySettings()
+    assert 2 * limits.max_tenant_job_bytes + limits.max_upload_bytes < 0.75 * limits.max_job_bytes
+
+
+async def test_a_job_can_be_deleted_from_a_redis_that_is_full(disposable_fleet):
+    async with open_pipe(disposable_fleet.settings) as pipe:
+        job = await queued(store := JobStore(pipe))
+        disposable_fleet.redis.client.config_set("maxmemory", 1)
+        await store.cancel(job.id)
+        await store.forget(job.id)
+        assert await store.find(job.id) is None
+
+
+async def completed(store, size_bytes):
+    claim = Claim(store.pipe, (await queued(store, max_bytes=10**8)).id)
+    await claim.take(1, HOUR_MS)
+    await claim.put_result(result := Result("video/mp4", size_bytes), bytes(size_bytes))
+    await claim.settle(Verdict.COMPLETED, None, 1)
+    return claim.job_id, result
+
+
+async def test_a_download_that_nobody_reads_is_cut(fleet, store, monkeypatch):
+    monkeypatch.setattr(routes, "BODY_TIMEOUT_S", 0.01)
+    download = routes._Download(
+        Desk(GatewaySettings(**dict(fleet.settings))), *await completed(store, 1)
+    )
+    async with asyncio.timeout(PATIENCE_S):
+        await download.stream_response(lambda _: asyncio.Event().wait())
+
+
+async def test_a_gateway_stops_cleanly_under_transfers_that_have_stalled(fleet, store):
+    job_id, _ = await completed(store, 16_000 * KIB)  # More than the sockets hold.
+    gateway = fleet.gateway("--drain-timeout", 0.1)
+    with Jobs(gateway) as jobs, jobs.stream("GET", f"jobs/{job_id}/result") as response:
+        assert response.status_code == 200
+        with half_sent(gateway, fleet) as (connection, _):
+            gateway.signal(signal.SIGTERM)
+            assert connection.getresponse().status == 503
+            assert gateway.wait() == 0
+    assert "Traceback" not in gateway.log
+
+
+def test_jobs_without_a_runner_show_in_the_metrics_and_to_the_doctor(gateways, module_fleet, jobs):
+    jobs.submit(prompt="a harbour")
+    lines = set(gateways[1].get("/metrics").text.splitlines())
+    assert {"duplexfleet_fleet_queued_jobs 1.0", "duplexfleet_fleet_has_job_runner 0.0"} <= lines
+    findings = json.loads(module_fleet.command("doctor", "--json").stdout)
+    (finding,) = [finding for finding in findings if finding["check"] == "jobs"]
+    assert (finding["status"], finding["found"]) == ("fail", "no runner is live; 1 queued")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from fastapi import Request
 from python_multipart.multipart import parse_options_header
@@ -38,7 +38,7 @@ class Desk:
             round(settings.job_timeout_s * 1000),
             round(settings.job_retention_s * 1000),
         )
-        self._transfers = 0
+        self._transfers: set[asyncio.Timeout] = set()
         self._is_idle = asyncio.Event()
         self._is_idle.set()
 
@@ -51,13 +51,14 @@ class Desk:
             await self._server.close()
 
     async def take_in(self, request: Request, caller: Caller) -> Job:
-        with self.transferring():
-            async with self.store.draft(caller, self._terms) as draft:
-                spec = spec_in(*await self._receive(request, draft))
-                if isinstance(spec, Export):
-                    job = await draft.submit(Export(await self._recorded(spec.session, caller)), "")
-                else:
-                    job = await draft.submit(spec, await self.store.kind_for(spec, caller))
+        async with self.transferring(), self.store.draft(caller, self._terms) as draft:
+            fields, upload = await self._receive(request, draft)
+            spec = spec_in(fields, upload)
+            if isinstance(spec, Export):
+                job = await draft.submit(Export(await self._recorded(spec.session, caller)), "")
+            else:
+                kind = await self.store.kind_for(spec, caller)
+                job = await draft.submit(spec, kind, is_guess=not any(fields.values()))
         log.info("job %s: queued, to %s", job.id, job.type)
         return job
 
@@ -67,16 +68,27 @@ class Desk:
             raise JobLostError
         return job
 
-    @contextlib.contextmanager
-    def transferring(self) -> Iterator[None]:
-        self._transfers += 1
-        self._is_idle.clear()
+    @contextlib.asynccontextmanager
+    async def transferring(self) -> AsyncIterator[None]:
+        """A drain waits for the block, and `end_transfers` makes it raise a `FleetError`."""
+        cutoff = asyncio.timeout(None)
         try:
-            yield
+            async with cutoff:
+                self._transfers.add(cutoff)
+                self._is_idle.clear()
+                yield
+        except TimeoutError:
+            if not cutoff.expired():
+                raise
+            raise FleetError(Code.SHUTTING_DOWN, "the gateway is shutting down") from None
         finally:
-            self._transfers -= 1
+            self._transfers.discard(cutoff)
             if not self._transfers:
                 self._is_idle.set()
+
+    def end_transfers(self) -> None:
+        for cutoff in self._transfers:
+            cutoff.reschedule(0)
 
     async def drain(self) -> None:
         """Wait for the uploads and downloads that are under way."""
@@ -97,9 +109,10 @@ class Desk:
         except (TimeoutError, ClientDisconnect, JobLostError):
             message = f"the upload broke off, or brought too little for {BODY_TIMEOUT_S:g} s"
             raise FleetError(Code.CONNECTION_LOST, message) from None
-        if form.file_bytes is None:
+        # A browser sends a blank file input as a part with no name and no bytes.
+        if not form.file_bytes and not form.file_name:
             return form.fields(), None
-        return form.fields(), Upload(form.file_bytes, form.file_name, form.file_type)
+        return form.fields(), Upload(form.file_bytes or 0, form.file_name, form.file_type)
 
     async def _recorded(self, wanted: str, caller: Caller) -> str:
         """The id of the newest session with this id or name. A name is its tenant's own."""
