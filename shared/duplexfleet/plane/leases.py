@@ -20,6 +20,7 @@ class Side:
     events: Any  # The union type of the events that it reads.
     window_bytes: int  # How much it may write beyond what the peer has consumed.
     buffer_bytes: int  # How much unconsumed input it holds in memory.
+    write_gap_s: float = 0  # A write that follows another so soon waits, and takes more along.
 
     @property
     def writes(self) -> str:
@@ -27,7 +28,10 @@ class Side:
 
 
 # Output that a client is slow to read waits in Redis, so the buffer here can be small.
-GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
+# Frames come one by one, and are gathered here; a worker gets them in batches already.
+GATEWAY_SIDE = Side(
+    "gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB, write_gap_s=0.002
+)
 
 
 class Record(Struct, frozen=True):

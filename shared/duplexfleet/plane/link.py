@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, Self
 
+from duplexfleet.envelope import SLICE_BYTES
 from duplexfleet.limits import KIB
 from duplexfleet.plane import notices, scripts
 from duplexfleet.plane.channel import Channel, Received, Sent
@@ -28,6 +30,7 @@ _BYTES_PER_WRITE = 512 * KIB
 _SESSIONS_PER_FETCH = 4
 _SESSIONS_PER_SYNC = 128
 _ENTRIES_PER_FETCH = 8
+_BEAT_SHARES = 16
 _RETRY_PAUSE_S = 0.05
 _MAX_EMPTY_FETCHES = 10  # A sync apart. Meanwhile the peer may be writing its stream again.
 
@@ -141,10 +144,15 @@ class Link(Generic[Sent, Received]):
         self._disturbed_at = time.monotonic()
 
     async def _beat(self) -> None:
-        while True:
-            await asyncio.sleep(self.beat_s)
+        """A share of the channels at a time: all at once would hold up everyone's next frame."""
+        due_at = time.monotonic()
+        for share in itertools.cycle(range(_BEAT_SHARES)):
+            due_at = max(due_at + self.beat_s / _BEAT_SHARES, time.monotonic() - self.beat_s)
+            await asyncio.sleep(due_at - time.monotonic())
             given_up_before = time.monotonic() - self._settings.outage_timeout_s
-            for channel in self._channels.values():
+            for session, channel in self._channels.items():
+                if hash(session) % _BEAT_SHARES != share:
+                    continue
                 if channel.renewed_at < given_up_before:
                     channel.end(Ending.LEASE_LOST)
                 else:
@@ -185,12 +193,15 @@ class Link(Generic[Sent, Received]):
                 size_bytes += write.size_bytes
         if not writes:
             return
+        next_write_at = time.monotonic() + self.side.write_gap_s
         refused = await self._writes.script(scripts.APPEND, self.side.name, self.process_id, *args)
         for channel, write in writes.items():
             if refused and channel.lease.session.encode() in refused:
                 channel.doubt()
             else:
                 channel.stored(write)
+        if self.side.write_gap_s and size_bytes < SLICE_BYTES:  # Else there is enough to write.
+            await asyncio.sleep(next_write_at - time.monotonic())
 
     async def _reassert(self, channels: list[Channel[Sent, Received]]) -> None:
         outcomes = await asyncio.gather(

@@ -1,6 +1,7 @@
 """The Lua scripts. Each is safe to run twice, because a call whose reply is lost is repeated."""
 
 import hashlib
+import re
 from importlib.resources import files
 
 from duplexfleet.conversation import TRANSCRIBE
@@ -26,9 +27,18 @@ _PRELUDE = (
 )
 
 
+def _with_what_it_uses(body: str) -> str:
+    """Redis defines a script's functions anew at every call, which can cost more than its work."""
+    for statement in reversed(re.split(r"\n(?=local )", _PRELUDE)):
+        defined = re.match(r"local (?:function )?(\w+)(?:\(| =)", statement)
+        if not defined or re.search(rf"\b{defined[1]}\b", body):
+            body = f"{statement}\n{body}"
+    return body
+
+
 class Script:
     def __init__(self, *names: str) -> None:
-        self.source = _PRELUDE + "".join(map(_read, names))
+        self.source = _with_what_it_uses("".join(map(_read, names)))
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
