@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from duplexfleet.limits import MIB, PING_S
-from duplexfleet.process import Shutdown, allow_many_sockets, settle_heap
+from duplexfleet.process import Shutdown, allow_many_sockets, keep_freed_memory, settle_heap
 from duplexfleet.serving import HttpServer, address_of, listen
 from duplexfleet.tasks import first_of, running
 from duplexfleet_gateway.app import create_app
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 async def run_gateway(settings: GatewaySettings, shutdown: Shutdown) -> None:
     allow_many_sockets()
+    keep_freed_memory()
     gateway = Gateway(settings)
     app = create_app(gateway)
     desk: Desk = app.state.desk

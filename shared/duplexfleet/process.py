@@ -2,10 +2,16 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import platform
 import resource
 import secrets
 import signal
+
+from duplexfleet.limits import MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def settle_heap() -> None:
@@ -20,6 +26,15 @@ def allow_many_sockets() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS calls its hard limit infinite.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large buffer back to the kernel, and faults the next in page by page. For a
+    message of 8 MiB, that doubles the time for which everyone else's audio waits."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
 
 
 def new_process_id(role: str) -> str:
