@@ -30,7 +30,7 @@ def allow_many_sockets() -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives each large buffer back to the kernel, and faults the next in page by page. For a
-    message of 8 MiB, that doubles the time for which everyone else's audio waits."""
+    message of 8 MiB, that is a third of the time for which everyone else's audio waits."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
