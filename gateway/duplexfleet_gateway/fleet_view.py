@@ -18,7 +18,7 @@ from duplexfleet_gateway.gateway import Gateway
 
 _MAX_SESSIONS = 200
 _MAX_ENTRIES = 64  # Of each direction, in one answer.
-_DRAIN_TRIES, _DRAIN_PAUSE_S = 10, 0.2
+_DRAIN_TRIES, _DRAIN_PAUSE_S = 20, 0.2
 
 
 def routes(gateway: Gateway) -> APIRouter:

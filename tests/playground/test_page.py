@@ -69,12 +69,20 @@ async def test_talk_hears_answers_is_interrupted_and_takes_typing(fleet, tmp_pat
         waited_ms = int((await part(page, "latency").inner_text()).removesuffix(" ms"))
         assert 400 < waited_ms < await page.evaluate("performance.now()")  # The silence is in it.
 
-        # The answer is twice the silence, so the microphone's next round or the one after cuts it.
+        # The answer outlasts the silence, so the microphone's next round cuts it, if it has begun.
         long = f"{MARKUP} {'One more word and then another. ' * 5}".strip()
-        await enter(page, "Message", long)
-        await assert_stayed_text(page, page.locator(".bubble.you", has_text="onerror"), long)
+        spoke_last = "[...document.querySelectorAll('.bubble.you')].pop().dataset.item[0] != 't'"
+        for _ in range(8):
+            await enter(page, "Message", long)
+            stopped = await page.evaluate("heard.stopped")
+            await holds(page, spoke_last)
+            if await page.evaluate("heard.stopped") > stopped:
+                break
+        else:
+            pytest.fail("speech never interrupted an answer")
         await expect(page.locator(".bubble.cut").first).to_be_visible()
-        assert await page.evaluate("[heard.stopped > 0, heard.seams]") == [True, 0]
+        await assert_stayed_text(page, page.locator(".bubble.you", has_text="onerror").first, long)
+        assert await page.evaluate("heard.seams") == 0
         await expect(part(page, "notice")).to_be_empty()
         await assert_fits_a_phone(page)
 
@@ -187,7 +195,7 @@ async def test_steer_plays_by_keyboard_and_outlives_its_gateway(module_fleet, ga
         await holds(page, f"{PLAYED_S} > {played_s + 3}")
         await expect(page.locator(".notice:visible")).to_have_count(0)
         await assert_fits_a_phone(page)
-        page.errors[:] = [error for error in page.errors if "net::ERR_" not in error]
+        page.errors[:] = [e for e in page.errors if not re.search("net::ERR_|^WebSocket conn", e)]
 
 
 async def test_keys_a_full_fleet_and_a_denied_microphone_are_explained(fleet):

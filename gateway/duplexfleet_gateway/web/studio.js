@@ -6,6 +6,8 @@ import { element, partsOf, reconcile, setText } from "./dom.js";
 import { explain } from "./problems.js";
 
 const STATES = { connecting: "Connecting…", open: "Live", resuming: "Reconnecting…", closed: "" };
+// Two messages passed each other on the way, which is nothing to tell the user.
+const CROSSINGS = ["conversation_already_has_active_response", "response_cancel_not_active"];
 const RESUMING = "The connection dropped. The call is held, and will go on by itself.";
 
 /** The ids of this page's sessions, so that the fleet's view can point them out. */
@@ -83,7 +85,9 @@ export class Studio {
       if (signal.aborted) return null;
       const session = new Session(route, { query, secret });
       signal.addEventListener("abort", () => session.close());
-      session.on("problem", (problem) => this.say((this.#passing = explain(problem))));
+      session.on("problem", (problem) => {
+        if (!CROSSINGS.includes(problem.code)) this.say((this.#passing = explain(problem)));
+      });
       session.on("response.created", () => this.#unsay(this.#passing));
       return session.on("state", (change) => signal.aborted || this.#follow(change));
     } catch (problem) {

@@ -125,7 +125,11 @@ function converseInTurns({ session, microphone, speaker, transcript }) {
       spoken.isWhole = true;
       respond();
     })
-    .on("problem", () => responding === "asked" && (responding = null))
+    .on("problem", ({ code }) => {
+      // Our request may have crossed with the start or the end of a response.
+      if (code === "conversation_already_has_active_response") isAsked = true;
+      else if (responding === "asked" && code !== "response_cancel_not_active") responding = null;
+    })
     .on("response.output_audio_transcript.delta", ({ item_id, delta }) => {
       transcript.add(item_id, "them", delta);
     })
