@@ -14,6 +14,7 @@ from duplexfleet.plane import registry, sessions
 from duplexfleet.plane.onlooker import Onlooker
 from duplexfleet.plane.registry import LiveWorker
 from duplexfleet.timeline import Timeline
+from duplexfleet_gateway.dialects.fields import whole_number
 from duplexfleet_gateway.gateway import Gateway
 
 _MAX_SESSIONS = 200
@@ -81,9 +82,7 @@ def _described(worker: LiveWorker) -> dict[str, object]:
 
 def _cursor(request: Request, direction: Direction) -> int:
     name = f"after_{direction}"
-    if not re.fullmatch("[0-9]{1,15}", text := request.query_params.get(name, "0")):
-        raise FleetError(Code.INVALID_EVENT, f"{name} must be a whole number", name)
-    return int(text)
+    return whole_number(request.query_params.get(name, "0"), name)
 
 
 def _json(**body: object) -> Response:

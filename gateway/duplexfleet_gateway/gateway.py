@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any, NoReturn
@@ -24,7 +23,7 @@ from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.auth import Gate
 from duplexfleet_gateway.connection import ClientGoneError, Connection
 from duplexfleet_gateway.dialects.base import Admission, Dialect, Resumption
-from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.fields import as_json, whole_number
 from duplexfleet_gateway.metrics import GatewayMetrics
 from duplexfleet_gateway.reception import Reception
 from duplexfleet_gateway.relay import LAST_WORDS_S, SHUTTING_DOWN, GatewayChannel, Relay
@@ -236,9 +235,8 @@ async def _inherit(handover: Handover) -> dict[str, bytes]:
 def _resumption_in(query: Mapping[str, str]) -> Resumption | None:
     if "resume_token" not in query:
         return None
-    numbers = {"last_seq": query.get("last_seq", "")}
-    numbers["resume_attempt"] = query.get("resume_attempt", "0")
-    for name, text in numbers.items():
-        if not re.fullmatch("[0-9]{1,15}", text):
-            raise FleetError(Code.INVALID_SESSION_RESUME, f"{name} must be a whole number", name)
-    return Resumption(query["resume_token"], *map(int, numbers.values()))
+    last_seq, attempt = (
+        whole_number(query.get(name, default), name, Code.INVALID_SESSION_RESUME)
+        for name, default in (("last_seq", ""), ("resume_attempt", "0"))
+    )
+    return Resumption(query["resume_token"], last_seq, attempt)

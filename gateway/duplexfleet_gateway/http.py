@@ -24,7 +24,7 @@ _STATUSES: dict[str, int] = {
 }
 
 
-def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
+def error_response(error: FleetError) -> JSONResponse:
     is_ours = error.code in SERVERS_FAULT
     described = {
         "type": "server_error" if is_ours else "invalid_request_error",
@@ -32,7 +32,7 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
         "message": error.message,
         "param": error.field,
     }
-    status = status or _STATUSES.get(error.code, 503 if is_ours else 400)
+    status = _STATUSES.get(error.code, 503 if is_ours else 400)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return JSONResponse({"error": described}, status, headers)
 

@@ -1,4 +1,4 @@
-"""What the commands that look at a fleet share: their flags, and care with their output."""
+"""What the operator's commands share: their flags, and care with their output."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ _MAX_SECONDS = 3600
 def parse(
     parser: argparse.ArgumentParser, argv: list[str]
 ) -> tuple[argparse.Namespace, RedisSettings]:
-    # In a worker's environment DUPLEXFLEET_MODEL is its checkpoint, and must not act as a filter.
+    # In a pod, DUPLEXFLEET_MODEL and _MAX_SESSIONS are its server's: no filter, and no new limit.
     parser.epilog = "Only --json and the flags for Redis also read DUPLEXFLEET_<FLAG>."
     reports.add_json_flag(parser)
     given = flags.parse(parser, argv, {"Redis": RedisSettings})

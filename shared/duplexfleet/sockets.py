@@ -32,13 +32,16 @@ def socket_url(url: str, route: str, query: Mapping[str, str | None]) -> str:
     ).geturl()
 
 
+def bearer_header(token: str | None) -> dict[str, str]:
+    """A header holds bytes, which the library takes as Latin-1."""
+    return {"Authorization": f"Bearer {token}".encode().decode("latin-1")} if token else {}
+
+
 async def open_socket(url: str, route: str, token: str | None, **query: str | None) -> Socket:
     try:
-        # A header holds bytes, which the library takes as Latin-1.
-        bearer = f"Bearer {token}".encode().decode("latin-1")
         socket = await websockets.connect(
             socket_url(url, route, query),
-            additional_headers={"Authorization": bearer} if token else None,
+            additional_headers=bearer_header(token),
             create_connection=Socket,
             compression=None,
             max_size=64 * MIB,

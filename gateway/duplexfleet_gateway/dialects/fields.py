@@ -38,5 +38,12 @@ def from_base64(text: str, field: str) -> bytes:
         raise invalid(field, "valid base64") from None
 
 
+def whole_number(text: str, field: str, code: Code = Code.INVALID_EVENT) -> int:
+    """In a query string."""
+    if not re.fullmatch("[0-9]{1,15}", text):
+        raise FleetError(code, f"{field} must be a whole number", field)
+    return int(text)
+
+
 def invalid(field: str, expected: str) -> FleetError:
     return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)

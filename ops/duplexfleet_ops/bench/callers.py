@@ -18,7 +18,7 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.sockets import socket_url
+from duplexfleet.sockets import bearer_header, socket_url
 from duplexfleet.tasks import wait_up_to
 from duplexfleet_ops.bench.lines import Lines, Message
 from duplexfleet_ops.bench.tracks import Track
@@ -80,8 +80,7 @@ class Caller(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]  # uvloop's is no subclass.
         request = self._wire.connect()
-        if self._token:
-            request.headers["Authorization"] = f"Bearer {self._token}".encode().decode("latin-1")
+        request.headers.update(bearer_header(self._token))
         self._wire.send_request(request)
         self._flush()
 

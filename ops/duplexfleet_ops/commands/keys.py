@@ -13,7 +13,7 @@ from duplexfleet.plane import controls, tenants
 from duplexfleet.plane.pipe import Pipe, open_pipe
 from duplexfleet.plane.tenants import ApiKey
 from duplexfleet.settings import RedisSettings
-from duplexfleet_ops import flags, reports
+from duplexfleet_ops import flags, inspection, reports
 
 _MAX_TENANT_CHARS = 64
 _COLUMNS = "id", "tenant", "max_sessions", "connect_rate", "models", "record", "created", "revoked"
@@ -21,8 +21,6 @@ _OWN_FLAGS = {"create": ("max_sessions", "connect_rate", "models", "record"), "r
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    # Not from the environment, where --max-sessions and --record are the gateway's.
-    parser.epilog = "Only --json and the flags for Redis also read DUPLEXFLEET_<FLAG>."
     parser.add_argument("action", choices=("create", "list", "revoke"))
     parser.add_argument(
         "name", nargs="?", metavar="TENANT|KEY", help="a tenant; or to revoke, a key or its id"
@@ -33,15 +31,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     create.add_argument("--models", type=_models, metavar="A,B", help="allowed ids and kinds")
     create.add_argument("--record", action="store_true", help="record its sessions, for `export`")
     parser.add_argument("--kick", action="store_true", help="with revoke: end its open sessions")
-    reports.add_json_flag(parser)
-    given = flags.parse(parser, argv, {"Redis": RedisSettings})
-    args = argparse.Namespace(**given)
+    args, settings = inspection.parse(parser, argv)
     if args.name is None and args.action != "list":
         parser.error("create needs a tenant's name, and revoke a key's id")
     for action, names in _OWN_FLAGS.items():
-        if action != args.action and (stray := next(filter(given.get, names), None)):
+        if action != args.action and (stray := next(filter(vars(args).get, names), None)):
             parser.error(f"--{stray.replace('_', '-')} is a flag of `keys {action}`")
-    uvloop.run(_run(args, RedisSettings.load(given)))
+    uvloop.run(_run(args, settings))
     return 0
 
 

@@ -11,17 +11,14 @@ from duplexfleet.plane import controls, registry
 from duplexfleet.plane.controls import MAX_SESSIONS, MAX_WAITING, MODEL_PREFIX
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.settings import RedisSettings, flag_name
-from duplexfleet_ops import flags, reports
+from duplexfleet_ops import flags, inspection, reports
 
 _NONE = "none"
+_ABOUT_NONE = f"`{_NONE}` takes a limit away, so that the gateways' own flag holds again."
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    # Not from the environment, where they are the gateway's: looking must change nothing.
-    parser.epilog = (
-        f"`{_NONE}` takes a limit away, so that the gateways' own flag holds again. "
-        "Only --json and the flags for Redis also read DUPLEXFLEET_<FLAG>."
-    )
+    parser.description = f"{parser.description}. {_ABOUT_NONE}"
     for name, meaning in ((MAX_SESSIONS, "in the fleet"), (MAX_WAITING, "callers in line")):
         parser.add_argument(
             flag_name(name), type=_limit, default=argparse.SUPPRESS, metavar="N", help=meaning
@@ -34,11 +31,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         metavar="NAME=N",
         help="sessions of one model, or of each model of a kind",
     )
-    reports.add_json_flag(parser)
-    given = flags.parse(parser, argv, {"Redis": RedisSettings})
-    args = argparse.Namespace(**given)
+    args, settings = inspection.parse(parser, argv)
     changes = {name: getattr(args, name) for name in (MAX_SESSIONS, MAX_WAITING) if name in args}
-    limits = uvloop.run(_apply(changes, dict(args.model), RedisSettings.load(given)))
+    limits = uvloop.run(_apply(changes, dict(args.model), settings))
     if args.json:
         fleet = {name: limits.pop(name, None) for name in (MAX_SESSIONS, MAX_WAITING)}
         models = {name.removeprefix(MODEL_PREFIX): limit for name, limit in limits.items()}

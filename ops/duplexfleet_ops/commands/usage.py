@@ -9,15 +9,14 @@ from duplexfleet.plane import tenants
 from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.usage import usage_of
 from duplexfleet.settings import RedisSettings
-from duplexfleet_ops import flags, reports
+from duplexfleet_ops import inspection, reports
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    reports.add_json_flag(parser)
-    given = flags.parse(parser, argv, {"Redis": RedisSettings})
-    rows = uvloop.run(_rows(RedisSettings.load(given)))
+    args, settings = inspection.parse(parser, argv)
+    rows = uvloop.run(_rows(settings))
     columns = list(_row("", Used()))
-    reports.show(rows, columns, bool(given["json"]), "There are no tenants: see `keys create`.")
+    reports.show(rows, columns, args.json, "There are no tenants: see `keys create`.")
     return 0
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 
 from duplexfleet.plane import scripts
-from duplexfleet.plane.pipe import Pipe
+from duplexfleet.plane.pipe import Pipe, as_fields
 
 MAX_SESSIONS, MAX_WAITING = "max_sessions", "max_waiting"
 MODEL_PREFIX = "model:"  # Followed by an id, or by a kind for each model of that kind.
 
 
 async def read_limits(pipe: Pipe) -> dict[str, int]:
-    stored = await pipe.command("HGETALL", pipe.keys("limits"))
-    return dict(sorted(zip(map(bytes.decode, stored[::2]), map(int, stored[1::2]), strict=True)))
+    stored = as_fields(await pipe.command("HGETALL", pipe.keys("limits")))
+    return {name: int(stored[name]) for name in sorted(stored)}
 
 
 async def change_limits(pipe: Pipe, changes: Mapping[str, int | None]) -> None:

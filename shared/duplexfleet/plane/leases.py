@@ -9,6 +9,7 @@ from msgspec import Struct, convert, structs
 
 from duplexfleet.events import Output
 from duplexfleet.limits import MIB
+from duplexfleet.plane.pipe import as_fields
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,7 @@ class Record(Struct, frozen=True):
     @classmethod
     def of(cls, stored: Sequence[bytes]) -> Self:
         """From a session's hash, as HGETALL gives it."""
-        words = [word.decode() for word in stored]
-        return convert(dict(zip(words[::2], words[1::2], strict=True)), cls, strict=False)
+        return convert(as_fields(stored), cls, strict=False)
 
     def fields(self) -> list[str | int]:
         return [word for pair in structs.asdict(self).items() if pair[1] for word in pair]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import hiredis
@@ -24,6 +24,12 @@ Argument = bytes | str | int
 class RedisUnavailableError(FleetError):
     def __init__(self) -> None:
         super().__init__(Code.REDIS_UNAVAILABLE, "the fleet cannot reach Redis; try again shortly")
+
+
+def as_fields(flat: Iterable[bytes]) -> dict[str, str]:
+    """A reply in which names and values take turns, such as HGETALL's."""
+    words = map(bytes.decode, flat)
+    return dict(zip(words, words, strict=True))
 
 
 class Pipe:

@@ -2,14 +2,14 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet.metering import Used
-from duplexfleet.plane.pipe import Pipe
+from duplexfleet.plane.pipe import Pipe, as_fields
 
 # held: it has no gateway just now. moving: it has no worker. lost: it has neither, for good.
 State = Literal["open", "held", "moving", "closing", "closed", "lost"]
@@ -134,15 +134,10 @@ async def _read(pipe: Pipe, ids: list[str]) -> list[SessionInfo]:
         *(pipe.command("HGETALL", pipe.keys("session", session)) for session in ids)
     )
     return [
-        _info(session, _fields(reply), now_ms)
+        _info(session, as_fields(reply), now_ms)
         for session, reply in zip(ids, replies, strict=True)
         if reply
     ]
-
-
-def _fields(reply: Iterable[bytes]) -> dict[str, str]:
-    words = map(bytes.decode, reply)
-    return dict(zip(words, words, strict=True))
 
 
 def _info(session: str, fields: Mapping[str, str], now_ms: int) -> SessionInfo:

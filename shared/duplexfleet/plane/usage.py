@@ -10,7 +10,7 @@ import msgspec
 from duplexfleet.metering import Used
 from duplexfleet.plane import scripts
 from duplexfleet.plane.leases import Lease
-from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, as_fields
 from duplexfleet.tasks import wait_up_to
 
 _REPORT_S = 2.0  # As much is lost with a worker that dies.
@@ -67,5 +67,5 @@ class Ledger:
 
 
 async def usage_of(pipe: Pipe, tenant: str) -> Used:
-    words = [word.decode() for word in await pipe.command("HGETALL", pipe.keys("usage", tenant))]
-    return msgspec.convert(dict(zip(words[::2], words[1::2], strict=True)), Used, strict=False)
+    stored = await pipe.command("HGETALL", pipe.keys("usage", tenant))
+    return msgspec.convert(as_fields(stored), Used, strict=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from redis.exceptions import ResponseError
 
-from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, as_fields
 
 _PINGS = 15
 _CONFIG = "client-output-buffer-limit", "save"
@@ -44,9 +44,8 @@ async def _ping(pipe: Pipe) -> tuple[float, float]:
 
 async def _config(pipe: Pipe) -> dict[str, str]:
     try:
-        words = map(bytes.decode, await pipe.command("CONFIG", "GET", *_CONFIG))
+        return as_fields(await pipe.command("CONFIG", "GET", *_CONFIG))
     except RedisUnavailableError as error:
         if refusal_in(error) is None:
             raise
         return {}
-    return dict(zip(words, words, strict=True))

@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from duplexfleet.plane.pipe import Pipe
-from duplexfleet_ops.bench.chaos.redis_trio import as_fields
+from duplexfleet.plane.pipe import Pipe, as_fields
 
 
 @dataclass(frozen=True)

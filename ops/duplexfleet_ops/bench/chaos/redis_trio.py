@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from duplexfleet.plane.keys import Keys
-from duplexfleet.plane.pipe import Argument, Pipe
+from duplexfleet.plane.pipe import Argument, Pipe, as_fields
 from duplexfleet.plane.server import RedisServer
 from duplexfleet.tasks import running
 from duplexfleet_ops.bench.chaos.waiting import until
@@ -141,8 +141,3 @@ async def pipe_to(url: str, prefix: str) -> AsyncIterator[Pipe]:
             yield pipe
     finally:
         await server.close()
-
-
-def as_fields(flat: list[bytes]) -> dict[str, str]:
-    words = [word.decode() for word in flat]
-    return dict(zip(words[::2], words[1::2], strict=True))

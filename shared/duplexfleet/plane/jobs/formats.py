@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from duplexfleet.conversation import TRANSCRIBE
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MAX_CLIP_S
+from duplexfleet.plane.pipe import as_fields
 
 VERSION = 1
 
@@ -117,7 +118,7 @@ class Job(Struct, frozen=True):
     @classmethod
     def of(cls, job_id: str, flat: Sequence[bytes]) -> Self | None:
         """A draft is no job yet."""
-        fields = dict(zip(map(bytes.decode, flat[::2]), map(bytes.decode, flat[1::2]), strict=True))
+        fields = as_fields(flat)
         if fields.get("status", "draft") == "draft":
             return None
         if fields["version"] != str(VERSION):
