@@ -8,10 +8,22 @@ import platform
 import resource
 import secrets
 import signal
+from collections.abc import Iterator
 
 from duplexfleet.limits import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For imports, whose objects last: looking for garbage among them takes a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def settle_heap() -> None:

@@ -29,10 +29,12 @@ _PRELUDE = (
 
 def _with_what_it_uses(body: str) -> str:
     """Redis defines a script's functions anew at every call, which can cost more than its work."""
+    used = set(re.findall(r"\w+", body))
     for statement in reversed(re.split(r"\n(?=local )", _PRELUDE)):
         defined = re.match(r"local (?:function )?(\w+)(?:\(| =)", statement)
-        if not defined or re.search(rf"\b{defined[1]}\b", body):
+        if not defined or defined[1] in used:
             body = f"{statement}\n{body}"
+            used.update(re.findall(r"\w+", statement))
     return body
 
 

@@ -18,7 +18,7 @@ from duplexfleet.plane.leases import Lease, Side
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.usage import Ledger
-from duplexfleet.process import Shutdown, settle_heap
+from duplexfleet.process import Shutdown, collecting_rarely, settle_heap
 from duplexfleet.tasks import first_of, running, wait_up_to
 from duplexfleet_workers.runtime.batching import ModelThread, in_background
 from duplexfleet_workers.runtime.driver import Driver
@@ -67,12 +67,13 @@ class Worker:
         link.keeper.slots = self._slots
         link.keeper.may_renew = self._is_making_progress
         self._ledger = Ledger(link.control, link.process_id)
-        self._monitor = monitor
+        self._is_advertised = False
         self._metrics = WorkerMetrics(monitor.registry, kind)
         self._metrics.sessions.set_function(lambda: len(self._sessions))
         thread.on_step = self._metrics.stepped
         thread.has_callers = lambda: any(not channel.lease.is_job for channel in self._channels)
         monitor.is_healthy = self._is_making_progress
+        monitor.is_ready = lambda: self._is_advertised and not self._draining.is_set()
 
     async def serve(self, shutdown: Shutdown) -> None:
         """Returns when the worker has left the fleet. A stuck session's task may outlive it."""
@@ -125,7 +126,7 @@ class Worker:
         details = replace(self._details, step_ms=self._metrics.recent_step_ms())
         advert = registry.Advert(self._kind, spec.id, slots, accepting, details, spec.aliases)
         offers = await registry.advertise(self._link, advert, taken)
-        self._monitor.is_ready = lambda: not self._draining.is_set()
+        self._is_advertised = True
         self._metrics.slots.set(slots * accepting)
         for lease in offers:
             task = asyncio.create_task(self._serve_session(lease))
@@ -172,7 +173,8 @@ async def run_worker(
     link: Link[Output, Input] = Link(settings, worker_side(settings))
     thread, monitor = ModelThread(), Monitor()
     async with monitor.serving(settings), link.connected(), running(thread.run()):
-        model = await thread.load(model_type, model_settings, thread)
+        with collecting_rarely():
+            model = await thread.load(model_type, model_settings, thread)
         async with running(model.run()):
             log.info("warming up")
             await model.warm_up()
