@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterator
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Error, Input, Output
 from duplexfleet.plane.admission import ResumeToken, readmit
 from duplexfleet.plane.handover import Handover
-from duplexfleet.plane.leases import GATEWAY_SIDE, ChannelEndedError
+from duplexfleet.plane.leases import GATEWAY_SIDE
 from duplexfleet.plane.link import Link
 from duplexfleet.plane.pipe import RedisUnavailableError
 from duplexfleet.plane.recovery import recover
@@ -23,20 +23,15 @@ from duplexfleet.tasks import first_of, wait_up_to
 from duplexfleet_gateway.auth import Gate
 from duplexfleet_gateway.connection import ClientGoneError, Connection
 from duplexfleet_gateway.dialects.base import Admission, Dialect, Resumption
-from duplexfleet_gateway.dialects.fields import as_json, whole_number
 from duplexfleet_gateway.metrics import GatewayMetrics
 from duplexfleet_gateway.reception import Reception
 from duplexfleet_gateway.relay import LAST_WORDS_S, SHUTTING_DOWN, GatewayChannel, Relay
+from duplexfleet_gateway.resumes import ResumableCall, inherit, resumption_in
 from duplexfleet_gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
 _SUBPROTOCOL = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
-_MOVE_CLOSE = 1012, "resume"
-_REPLACED_CLOSE = 4409, Code.SESSION_REPLACED
-# A client that was told to move may come back here, if there is no other gateway or the load
-# balancer has not noticed yet. It is waited for this long, and then left alone for as long.
-_MOVE_S = 5.0
 
 
 class Gateway:
@@ -91,7 +86,7 @@ class Gateway:
     async def _serve(self, connection: Connection, dialect: Dialect, relay: Relay) -> None:
         scope = dialect.name, connection.caller.tenant
         token = ResumeToken(*scope) if dialect.is_resumable(connection.query) else None
-        wish = _resumption_in(connection.query) or await self._negotiate(connection, dialect, token)
+        wish = resumption_in(connection.query) or await self._negotiate(connection, dialect, token)
         if isinstance(wish, Admission):
             lease = wish.lease
         else:
@@ -110,7 +105,7 @@ class Gateway:
                     relay.open(channel, wish.opening, token.text if token else None)
                 else:
                     channel.leaves_for_good = False  # A resume that fails leaves the session held.
-                    await relay.resume(channel, await _inherit(Handover(self.link, channel)), wish)
+                    await relay.resume(channel, await inherit(Handover(self.link, channel)), wish)
                     log.info("session %s resumed", lease.session)
                     metrics.resumes.inc()
                 error = await self._run(connection, relay, channel, kind)
@@ -139,7 +134,8 @@ class Gateway:
         error: Error | None = None
         try:
             if relay.is_resumable:
-                error = await self._hold_unless_over(connection, relay, channel, work)
+                call = ResumableCall(connection, relay, channel, self._draining, self._stop)
+                error = await call.run(work)
             else:
                 error = await first_of(*work)
         finally:
@@ -150,55 +146,6 @@ class Gateway:
                 log.info("session %s ended: %s", channel.lease.session, error.code)
                 self.metrics.ended_with(error.code)
         return error
-
-    async def _hold_unless_over(
-        self,
-        connection: Connection,
-        relay: Relay,
-        channel: GatewayChannel,
-        work: Iterable[Coroutine[Any, Any, Error | None]],
-    ) -> Error:
-        """Run a resumable session. Return the error with which this gateway ends it for good; in
-        any other case, see the client off and raise `ClientGoneError`."""
-        channel.leaves_for_good = False
-        try:
-            error = await first_of(*work, self._time_to_move())
-        except ClientGoneError:
-            channel.leaves_for_good = await connection.has_parted()
-            await self._store(channel)
-            raise
-        if error is None or relay.exchange.outcome is not None:
-            await self._store(channel)  # The worker has ended it, but the end may not arrive.
-            await relay.close(error, admitted=True)
-            channel.leaves_for_good = await connection.has_parted()
-        elif error.code == Code.SESSION_REPLACED:
-            await _briefly(connection.send(as_json({"type": "session.replaced"})))
-            await _briefly(connection.close(*_REPLACED_CLOSE))
-        elif error.code in (Code.SHUTTING_DOWN, Code.SLOW_CLIENT):
-            await self._store(channel)
-            await _briefly(connection.close(*_MOVE_CLOSE))
-            if self.is_draining:
-                await first_of(wait_up_to(channel.ended, _MOVE_S), self._stop.wait())
-        else:
-            channel.leaves_for_good = True
-            return error
-        raise ClientGoneError
-
-    async def _store(self, channel: GatewayChannel) -> None:
-        """Leave Redis with all that the next gateway needs."""
-        if not channel.leaves_for_good:
-            channel.save()
-            await first_of(channel.flush(), self._last_moment())
-
-    async def _last_moment(self) -> None:
-        await self._stop.wait()
-        await asyncio.sleep(LAST_WORDS_S / 2)
-
-    async def _time_to_move(self) -> Error:
-        stays_until = monotonic() + _MOVE_S * self.is_draining
-        await self._draining.wait()
-        await asyncio.sleep(stays_until - monotonic())
-        return SHUTTING_DOWN
 
     async def _give_up(self, reception: Reception) -> NoReturn:
         """On a client that takes too long to say what it wants."""
@@ -217,26 +164,3 @@ class Gateway:
             self.connections -= 1
             if not self.connections:
                 self._no_connections.set()
-
-
-async def _briefly(sending: Coroutine[Any, Any, None]) -> None:
-    await first_of(sending, asyncio.sleep(LAST_WORDS_S / 2))
-
-
-async def _inherit(handover: Handover) -> dict[str, bytes]:
-    try:
-        parts = await handover.load()
-        await handover.take_up()
-    except ChannelEndedError:  # Redis has forgotten it, or another connection was quicker.
-        raise RedisUnavailableError from None
-    return parts
-
-
-def _resumption_in(query: Mapping[str, str]) -> Resumption | None:
-    if "resume_token" not in query:
-        return None
-    last_seq, attempt = (
-        whole_number(query.get(name, default), name, Code.INVALID_SESSION_RESUME)
-        for name, default in (("last_seq", ""), ("resume_attempt", "0"))
-    )
-    return Resumption(query["resume_token"], last_seq, attempt)

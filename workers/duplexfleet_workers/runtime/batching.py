@@ -36,8 +36,19 @@ class _Ticket(Generic[Job, Result]):
         self.waiting_since = time.monotonic()
 
     @property
-    def is_urgent(self) -> bool:
-        return not self.is_in_background or time.monotonic() - self.waiting_since > _MAX_YIELD_S
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.waiting_since > _MAX_YIELD_S
+
+
+def _let_in_beside_callers(
+    waiting: list[_Ticket[Job, Result]], joined: list[_Ticket[Job, Result]]
+) -> list[_Ticket[Job, Result]]:
+    """Background work joins one piece at a time: when it is overdue, or the batch is empty."""
+    live = [ticket for ticket in waiting if not ticket.is_in_background]
+    oldest = next((ticket for ticket in waiting if ticket.is_in_background), None)
+    if oldest is None or any(ticket.is_in_background for ticket in joined):
+        return live
+    return [oldest, *live] if oldest.is_overdue or not (live or joined) else live
 
 
 class Batcher(Generic[Job, Result]):
@@ -67,10 +78,10 @@ class Batcher(Generic[Job, Result]):
 
     @property
     def is_urgent(self) -> bool:
-        """Background work that waits behind its own sort is not, however long it has waited."""
-        background = [ticket for ticket in self._tickets if ticket.is_in_background]
-        has_callers = len(background) < len(self._tickets)
-        return self._owes_a_step or has_callers or any(t.is_urgent for t in background[:1])
+        """Of background work only the oldest counts: the rest waits for its own sort."""
+        if self._owes_a_step or any(not ticket.is_in_background for ticket in self._tickets):
+            return True
+        return bool(self._tickets) and self._tickets[0].is_overdue
 
     async def call(self, job: Job) -> Result:
         """Run a job that has exactly one result."""
@@ -128,18 +139,11 @@ class Batcher(Generic[Job, Result]):
         return self.rows_of(jobs) if jobs else 0
 
     def _next_batch(self, is_shared: bool) -> list[_Ticket[Job, Result]]:
-        """Beside callers, background work joins a piece at a time, and not while theirs waits."""
         joined = [ticket for ticket in self._tickets if ticket.has_joined]
-        new = [ticket for ticket in self._tickets if not ticket.has_joined]
+        waiting = [ticket for ticket in self._tickets if not ticket.has_joined]
         if is_shared:
-            live = [ticket for ticket in new if not ticket.is_in_background]
-            first = next((ticket for ticket in new if ticket.is_in_background), None)
-            has_room = not any(ticket.is_in_background for ticket in joined)
-            is_its_turn = (
-                first is not None and has_room and (first.is_urgent or not (live or joined))
-            )
-            new = [t for t in new if not t.is_in_background or (is_its_turn and t is first)]
-        return (joined + new)[: self._max_batch]
+            waiting = _let_in_beside_callers(waiting, joined)
+        return (joined + waiting)[: self._max_batch]
 
     def _remove(self, ticket: _Ticket[Job, Result]) -> None:
         if not ticket.is_finished:
