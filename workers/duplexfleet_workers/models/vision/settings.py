@@ -25,3 +25,6 @@ class VisionSettings(TorchSettings):
     attn_impl: Literal["sdpa", "flash_attention_2", "eager"] = Field(
         default="sdpa", description="attention in the vision encoder"
     )
+    int8_encoder: bool = Field(
+        default=False, description="encode frames in 8 bits: for SmolVLM2 on an x86 CPU"
+    )

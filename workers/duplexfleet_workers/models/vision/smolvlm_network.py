@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from duplexfleet_workers.models.text.checkpoints import decoder_for
 from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.text.decoder import PromptPart
+from duplexfleet_workers.models.text.int8 import quantise_linears
 from duplexfleet_workers.models.text.tokens import Vocabulary
 
 Pixels = NDArray[np.uint8]  # [side, side, RGB]
@@ -21,12 +22,19 @@ class SmolVLMNetwork:
     """Stands in for transformers' processor, which needs torchvision and tiles each frame."""
 
     def __init__(
-        self, folder: str, device: torch.device, dtype: torch.dtype, attention: str = "sdpa"
+        self,
+        folder: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        attention: str = "sdpa",
+        int8_encoder: bool = False,
     ) -> None:
         model = AutoModelForImageTextToText.from_pretrained(
             folder, dtype=dtype, attn_implementation=attention
         )
         self._model = model.to(device).eval()
+        if int8_encoder:  # With `fc2` too it is hardly faster, and has ten times the error.
+            quantise_linears(model.model.vision_model, spared_names={"fc2"})
         pack_linears(model.model.vision_model, usual_rows=1024)
         self.device = device
         self.side_px: int = model.config.vision_config.image_size
