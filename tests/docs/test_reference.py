@@ -26,7 +26,6 @@ SETTINGS = (
     LockstepSettings,
     GatewaySettings,
     LaunchSettings,
-    DrainSettings,
     RenderSettings,
     RunnerSettings,
     TalkSettings,
@@ -43,6 +42,7 @@ SETTINGS = (
     [
         ("errors", list(Code)),
         ("configuration", [flag_name(field) for kind in SETTINGS for field in kind.model_fields]),
+        ("operations", [flag_name(field) for field in DrainSettings.model_fields]),
         ("python", api.__all__ + lockstep.__all__),
         ("redis", [template.replace("{}", "ID") for template in LAYOUT.values()]),
     ],
