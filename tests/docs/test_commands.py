@@ -39,7 +39,8 @@ def check(monkeypatch):
     def parse_and_stop(parser, argv, groups):
         given = parse(parser, argv, groups)
         settings = {title: kind.load(given) for title, kind in groups.items()}
-        if names := [given.pop("kind")] if "kind" in given else given.pop("kinds", None):
+        names = [given.pop("kind")] if parser.prog == "worker" else given.pop("kinds", None)
+        if names and parser.prog in ("up", "worker"):
             first, *rest = names
             chosen = [kinds.resolve(first, given), *(kinds.resolve(name, {}) for name in rest)]
             general = {"up", "gateway", "worker", "jobs"} & settings.keys()
@@ -50,7 +51,7 @@ def check(monkeypatch):
         name, *argv = shlex.split(arguments, comments=True)
         command = importlib.import_module(f"duplexfleet_ops.commands.{name}")
         with pytest.raises(_AcceptedError):
-            command.main(argparse.ArgumentParser(allow_abbrev=False), argv)
+            command.main(argparse.ArgumentParser(name, allow_abbrev=False), argv)
 
     monkeypatch.setattr(flags, "parse", parse_and_stop)
     monkeypatch.setattr("uvloop.run", lambda _: pytest.fail("the command was about to start"))
