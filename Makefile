@@ -36,7 +36,7 @@ chromium:
 	command -v google-chrome >/dev/null || \
 	{ $(SUDO) apt-get -qq update && $(SUDO) apt-get -qq install --yes --no-install-recommends chromium; }
 
-# kustomize, Docker Compose and promtool, which check the deployment's files.
+# kustomize, Docker Compose and promtool, which check the deployment's files; curl and jq for the docs.
 deploy-tools: $(VENV)/.installed
 	@$(BIN)/python -m tests.deploy.tools
 

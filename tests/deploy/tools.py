@@ -1,4 +1,4 @@
-"""The programs that check a deployment. Run as a module, it installs those that are missing."""
+"""The programs that check a deployment and the docs. As a module, it installs the missing."""
 
 import functools
 import os
@@ -22,6 +22,8 @@ _CANDIDATES = {
         ("docker-compose", "docker-compose version", "(?i)compose"),
     ],
     "promtool": [("promtool", "promtool --version", "")],
+    "curl": [("curl", "curl --version", "")],
+    "jq": [("jq", "jq --version", "")],
 }
 
 
@@ -117,11 +119,15 @@ _SOURCES = {
         (_promtool_from_apt, "promtool"),
         (_brew, "prometheus"),
     ],
+    "curl": [(_brew, "curl"), (_apt, "curl")],
+    "jq": [(_brew, "jq"), (_apt, "jq")],
 }
 _ADVICE = {
     "kustomize": "put kustomize 5, kubectl 1.27 or later, or micromamba on PATH",
     "compose": "install Docker Compose, or put micromamba on PATH",
     "promtool": "put it on PATH; it comes with Prometheus",
+    "curl": "put it on PATH",
+    "jq": "put it on PATH",
 }
 
 

@@ -200,8 +200,7 @@ async def test_a_video_script(example, live, tmp_path):
 
 @runs(("jobs", "curl"))
 async def test_the_jobs(example, live, reader):
-    if not all(map(shutil.which, ("curl", "jq"))):
-        pytest.skip("the example needs curl and jq")
+    assert all(map(shutil.which, ("curl", "jq"))), "run `make deploy-tools`"
     runner(live.fleet)
     async with dial(live.gateway, session_id="call-42") as wire:
         await wire.finish()
