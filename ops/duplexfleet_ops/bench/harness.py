@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 
 Report = dict[str, object]
 
+HOST = "127.0.0.1"
+
 
 @contextlib.asynccontextmanager
 async def fleet_of(kind: Kind, slots: int) -> AsyncIterator[LocalFleet]:
@@ -22,6 +25,18 @@ async def fleet_of(kind: Kind, slots: int) -> AsyncIterator[LocalFleet]:
     fleet = LocalFleet(FleetPlan(GatewaySettings(port=0), WorkerSettings(slots=slots), [kind]))
     async with fleet.started():
         yield fleet
+
+
+def pids_of(fleet: LocalFleet) -> dict[str, int]:
+    return {
+        "worker" if child in fleet.workers else child.label: child.pid for child in fleet.children
+    }
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as probes:
+        sockets = [probes.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in sockets]
 
 
 def machine() -> str:

@@ -29,10 +29,10 @@ from duplexfleet_ops.bench.chaos.fleet import (
 from duplexfleet_ops.bench.chaos.records import leftovers
 from duplexfleet_ops.bench.chaos.redis_trio import DOWN_AFTER_S
 from duplexfleet_ops.bench.chaos.rounds import Rounds
-from duplexfleet_ops.bench.chaos.waiting import PATIENCE_S, RunError, until
 from duplexfleet_ops.bench.harness import Report, machine, percentiles_ms
 from duplexfleet_ops.bench.lines import noise
 from duplexfleet_ops.bench.tracks import tally
+from duplexfleet_ops.bench.waiting import PATIENCE_S, RunError, until
 
 log = logging.getLogger(__name__)
 

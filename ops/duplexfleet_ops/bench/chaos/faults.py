@@ -16,8 +16,8 @@ from duplexfleet.tasks import running
 from duplexfleet_ops.bench.chaos import model
 from duplexfleet_ops.bench.chaos.fleet import ChaosFleet
 from duplexfleet_ops.bench.chaos.records import Holders, holders_of
-from duplexfleet_ops.bench.chaos.redis_trio import HOST
-from duplexfleet_ops.bench.chaos.waiting import RunError, deadline, until
+from duplexfleet_ops.bench.harness import HOST
+from duplexfleet_ops.bench.waiting import RunError, deadline, until
 from duplexfleet_ops.launch.child import Child
 
 _OUTAGE_LEASES = 1.2, 2.0

@@ -12,8 +12,9 @@ from duplexfleet.plane.registry import live_workers
 from duplexfleet.settings import PlaneSettings
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.bench.chaos.model import ChaosEcho
-from duplexfleet_ops.bench.chaos.redis_trio import HOST, RedisTrio, free_ports, pipe_to
-from duplexfleet_ops.bench.chaos.waiting import RunError, until
+from duplexfleet_ops.bench.chaos.redis_trio import RedisTrio, pipe_to
+from duplexfleet_ops.bench.harness import HOST, free_ports
+from duplexfleet_ops.bench.waiting import RunError, until
 from duplexfleet_ops.launch.child import Child
 from duplexfleet_ops.launch.private_redis import find_redis_server
 from duplexfleet_workers.runtime.settings import WorkerSettings

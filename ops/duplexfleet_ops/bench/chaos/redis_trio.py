@@ -5,7 +5,6 @@ import contextlib
 import os
 import secrets
 import signal
-import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,12 @@ from duplexfleet.plane.keys import Keys
 from duplexfleet.plane.pipe import Argument, Pipe, as_fields
 from duplexfleet.plane.server import RedisServer
 from duplexfleet.tasks import running
-from duplexfleet_ops.bench.chaos.waiting import until
+from duplexfleet_ops.bench.harness import HOST
+from duplexfleet_ops.bench.waiting import until
 from duplexfleet_ops.launch.child import Child
 
-HOST = "127.0.0.1"
 DOWN_AFTER_S = 1.0  # Of silence, before Sentinel gives up on the primary.
 _SERVICE = "chaos"
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as probes:
-        sockets = [probes.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in sockets]
 
 
 class RedisTrio:

@@ -9,7 +9,7 @@ from duplexfleet_ops.bench.chaos.calls import FRAME_MS, Call
 from duplexfleet_ops.bench.chaos.faults import FAULTS, Scene
 from duplexfleet_ops.bench.chaos.fleet import ChaosFleet
 from duplexfleet_ops.bench.chaos.records import Holders, holders_of
-from duplexfleet_ops.bench.chaos.waiting import RunError, until
+from duplexfleet_ops.bench.waiting import RunError, until
 
 _MAX_REST_S = 0.5  # Random, or every fault would land at the same point between two heartbeats.
 

@@ -16,10 +16,9 @@ import psutil
 from duplexfleet.errors import SetupError
 from duplexfleet.limits import KIB
 from duplexfleet.process import allow_many_sockets
-from duplexfleet.serving import listen
 from duplexfleet_ops import kinds
 from duplexfleet_ops.bench.callers import Caller
-from duplexfleet_ops.bench.harness import Report, fleet_of, machine
+from duplexfleet_ops.bench.harness import HOST, Report, fleet_of, free_ports, machine, pids_of
 from duplexfleet_ops.bench.plane.measure import (
     Measurement,
     PlaneBenchSettings,
@@ -29,9 +28,9 @@ from duplexfleet_ops.bench.plane.measure import (
     measure,
     sessions_on,
 )
+from duplexfleet_ops.bench.waiting import until
 from duplexfleet_ops.launch.child import Child
 
-_START_S, _POLL_S = 60.0, 0.1
 _SETTLE_S = 2.0
 
 
@@ -42,8 +41,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     allow_many_sockets()
     compare = {"nothing": _alone, "peer": _peer, "flood": _flood, "idle": _idle}[settings.beside]
     async with fleet_of(kinds.resolve("echo", {"adapter": None}), 2 * settings.sessions) as fleet:
-        pids = {child.label.replace("echo", "worker"): child.pid for child in fleet.children}
-        report, is_sound = await compare(Server(fleet.url, pids), settings)
+        report, is_sound = await compare(Server(fleet.url, pids_of(fleet)), settings)
     return {"machine": machine(), **settings.model_dump(), **report}, is_sound
 
 
@@ -133,15 +131,15 @@ async def _helper(module: str, *args: str) -> AsyncIterator[Child]:
 
 @contextlib.asynccontextmanager
 async def _peer_server(compression: str) -> AsyncIterator[Server]:
-    with listen("127.0.0.1", 0) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     async with _helper("peer", str(port), compression) as peer:
-        async with asyncio.timeout(_START_S):
-            while peer.status is None and not psutil.Process(peer.pid).net_connections():
-                await asyncio.sleep(_POLL_S)
+        await until(
+            "vLLM-Omni's server",
+            lambda: peer.status is not None or bool(psutil.Process(peer.pid).net_connections()),
+        )
         if peer.status is not None:
             raise SetupError("vLLM-Omni's server did not start; 0.30.0 is known to")
-        yield Server(f"ws://127.0.0.1:{port}", {"peer": peer.pid})
+        yield Server(f"ws://{HOST}:{port}", {"peer": peer.pid})
 
 
 def _medians(measurements: list[Measurement]) -> Report:

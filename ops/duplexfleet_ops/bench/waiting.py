@@ -5,6 +5,7 @@ import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from duplexfleet.errors import SetupError
 from duplexfleet.plane.pipe import RedisUnavailableError
 
 # Beyond the fleet's own time-outs, so that a call which cannot go on has been told so by then.
@@ -12,8 +13,8 @@ PATIENCE_S = 90.0
 _POLL_S = 0.05
 
 
-class RunError(Exception):
-    """The run cannot go on. The message says why, in the report."""
+class RunError(SetupError):
+    """The run cannot go on. The message says why."""
 
 
 @contextlib.asynccontextmanager
