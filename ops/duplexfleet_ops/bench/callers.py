@@ -169,6 +169,17 @@ async def callers_at(
             caller.close()
 
 
+@contextlib.asynccontextmanager
+async def admitted_callers(
+    url: str, count: int, lines_of: Callable[[int], Lines]
+) -> AsyncIterator[list[Caller]]:
+    """The first refusal is raised."""
+    async with callers_at(url, count, lines_of) as callers:
+        for refusal in filter(None, (caller.refusal for caller in callers)):
+            raise refusal
+        yield callers
+
+
 async def talk(callers: Sequence[Caller], start_at: float, frames: int, period_s: float) -> None:
     """At random phases. A caller that is still behind at the deadline counts by its lost frames."""
     seeded = random.Random(0)

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal
@@ -13,7 +13,7 @@ from pydantic import Field
 
 from duplexfleet.process import settle_heap
 from duplexfleet.settings import Settings
-from duplexfleet_ops.bench.callers import Caller, callers_at, talk
+from duplexfleet_ops.bench.callers import Caller, admitted_callers, talk
 from duplexfleet_ops.bench.harness import Report, percentiles_ms
 from duplexfleet_ops.bench.lines import EchoLines
 from duplexfleet_ops.bench.tracks import tally
@@ -55,17 +55,12 @@ def frames_of(measurements: list[Measurement]) -> tuple[Report, bool]:
     return {"frames": frames}, not (frames["lost"] or frames["repeated"] or frames["reordered"])
 
 
-@asynccontextmanager
-async def sessions_on(
+def sessions_on(
     server: Server, count: int, settings: PlaneBenchSettings
-) -> AsyncIterator[list[Caller]]:
-    def lines_of(number: int) -> EchoLines:
-        return EchoLines(number, settings.frame_ms, settings.resume)
-
-    async with callers_at(server.url, count, lines_of) as callers:
-        for refusal in filter(None, (caller.refusal for caller in callers)):
-            raise refusal
-        yield callers
+) -> AbstractAsyncContextManager[list[Caller]]:
+    return admitted_callers(
+        server.url, count, lambda number: EchoLines(number, settings.frame_ms, settings.resume)
+    )
 
 
 async def measure(server: Server, settings: PlaneBenchSettings) -> Measurement:
