@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from duplexfleet_ops.bench.load import Step, next_count
+from duplexfleet_ops.bench.long.tenths import ratio
 from duplexfleet_ops.bench.tracks import Track, tally
+from tests.commands.leaky import DELAY_MS, LEAK_MIB
 from tests.support.duplex import MIRROR
 from tests.support.llm_servers import SMOL_LM
 from tests.support.processes import run
@@ -80,14 +82,36 @@ def test_frames_that_were_sent_late_are_blamed_on_the_generator():
     assert causes == [None, "generator", "latency"]
 
 
-def test_video_times_interactions_and_watches_each_process():
-    small = "--model preview --size 64x64 --seconds 4 --starts 1 --chunks 10"
+def test_video_times_interactions():
+    small = "--model preview --size 64x64 --seconds 4 --starts 1"
     result = run("bench", "video", *small.split(), "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert 0 < report["to_affected_chunk_ms"]["max"] <= report["to_its_playback_ms"]["max"] + 1
-    for process in ("worker", "gateway", "redis"):
-        assert [mib > 0 for mib in report[f"{process}_mib_by_tenth"]] == [True] * 10
+
+
+def test_a_long_call_shows_what_an_adapter_piles_up():
+    leaky = "--adapter", "tests.commands.leaky:LeakyEcho"
+    result = run("bench", "long", "--kind", "echo", "--usual", 2, *leaky, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert list(report["stretches"])[-2:] == ["tenth 10", "fresh call"]
+    first, *_, last, _ = report["stretches"].values()
+    # Only lower bounds, which a slow machine cannot break. 18 frames come before the last tenth.
+    assert last["p50_ms"] > 18 * DELAY_MS
+    assert last["worker_mib"] - first["worker_mib"] > 14 * LEAK_MIB
+    growth = report["memory_last_over_first"]
+    assert growth["worker"]["p50"] > max(growth["gateway"]["p50"], 1.1)
+    assert first["redis_mib"] > 0
+
+
+def test_a_ratio_pairs_units_by_their_place():
+    assert ratio([2, 30, 400], [1, 10, 100]) == {"p50": 3, "p25": 2.5, "p75": 3.5}
+
+
+def test_a_long_call_refuses_the_flags_of_another_kind():
+    result = run("bench", "long", "--kind", "echo", "--window-size", 2)
+    assert "--window-size is not a flag of echo" in result.stderr
 
 
 def test_the_tally_sees_each_kind_of_fault():

@@ -1,14 +1,12 @@
-"""`bench video`: how soon a video starts, how soon it obeys, and whether memory stays flat."""
+"""`bench video`: how soon a video starts, and how soon it obeys."""
 
 import asyncio
 import random
 from collections.abc import Mapping
 from time import monotonic
 
-import psutil
 from pydantic import Field
 
-from duplexfleet.limits import MIB
 from duplexfleet.settings import Settings
 from duplexfleet.tasks import running
 from duplexfleet_ops import kinds
@@ -16,15 +14,17 @@ from duplexfleet_ops.bench.harness import Report, fleet_of, machine, percentiles
 from duplexfleet_ops.launch.fleet import LocalFleet
 from duplexfleet_ops.video_client import Playhead, VideoCall, video_call
 
-_PROMPT = "a road through hills"
+PROMPT = "a road through hills"
 
 
-class VideoBenchSettings(Settings):
+class SizeSettings(Settings):
+    size: str | None = Field(default=None, description="a video's WIDTHxHEIGHT; by default its own")
+
+
+class VideoBenchSettings(SizeSettings):
     viewers: int = Field(default=1, ge=1, le=64, description="simultaneous viewers")
     seconds: float = Field(default=45.0, ge=1, le=600, description="length of their videos")
     starts: int = Field(default=10, ge=1, description="videos that are timed to their first chunk")
-    chunks: int = Field(default=1000, ge=10, description="length of the run that watches memory")
-    size: str | None = Field(default=None, description="WIDTHxHEIGHT; by default the pipeline's")
 
 
 class _Viewer:
@@ -45,7 +45,7 @@ class _Viewer:
             await asyncio.sleep(self._chance.uniform(1.1, 2.1) * self.call.config.chunk_s)
             event_id = f"e{len(self.sent_at)}"
             self.sent_at[event_id] = monotonic()
-            await _interact(self.call, event_id, self._chance)
+            await interact(self.call, event_id, self._chance)
 
     async def watch(self) -> None:
         playhead, frames, dry_at = Playhead(), 0, None
@@ -71,10 +71,6 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         viewers = await asyncio.gather(
             *(_view(fleet, settings, seed) for seed in range(settings.viewers))
         )
-    # The same code with no pacing: in real time a thousand chunks would take a quarter of an hour.
-    unpaced = kinds.resolve("video", {**flags, "ahead_chunks": settings.chunks})
-    async with fleet_of(unpaced, 1) as fleet:
-        long_run = await _long_run(fleet, settings)
     config = viewers[0].call.config
     to_arrival_s = [delay for viewer in viewers for delay in viewer.to_arrival_s]
     to_playback_s = [delay for viewer in viewers for delay in viewer.to_playback_s]
@@ -94,54 +90,37 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
             "playback": round(max(to_playback_s, default=0) / config.chunk_s, 2),
         },
         "playback_stalled_ms": round(sum(viewer.stalled_s for viewer in viewers) * 1000),
-        **long_run,
     }
     return report, bool(to_arrival_s) and not any(viewer.faults for viewer in viewers)
 
 
-async def _interact(call: VideoCall, event_id: str, chance: random.Random) -> None:
-    event: dict[str, object] = {"prompt": f"{_PROMPT}, scene {event_id}"}
+async def interact(call: VideoCall, event_id: str, chance: random.Random) -> None:
+    event: dict[str, object] = {"prompt": f"{PROMPT}, scene {event_id}"}
     if "camera" in call.config.modalities:
         data = {"translation": [0, 0, 0.05], "rotation": [0, chance.uniform(-0.05, 0.05), 0, 1]}
         event["multi_modal_data"] = {"camera": {"mode": "velocity", "data": data}}
     await call.send("session.interaction", interaction={"event_id": event_id, "event": event})
 
 
+async def stop(call: VideoCall) -> None:
+    await call.send("session.stop")
+    while (await call.receive()).type != "session.done":
+        pass
+
+
 async def _first_chunk_s(fleet: LocalFleet, settings: VideoBenchSettings) -> float:
     began_at = monotonic()
-    async with video_call(fleet.url, None, prompt=_PROMPT, size=settings.size) as call:
+    async with video_call(fleet.url, None, prompt=PROMPT, size=settings.size) as call:
         await call.receive()
         waited_s = monotonic() - began_at
-        await call.send("session.stop")
-        while (await call.receive()).type != "session.done":
-            pass
+        await stop(call)
     return waited_s
 
 
 async def _view(fleet: LocalFleet, settings: VideoBenchSettings, seed: int) -> _Viewer:
-    start = {"prompt": _PROMPT, "size": settings.size, "seconds": settings.seconds}
+    start = {"prompt": PROMPT, "size": settings.size, "seconds": settings.seconds}
     async with video_call(fleet.url, None, **start) as call:
         viewer = _Viewer(call, seed)
         async with running(viewer.steer()):
             await viewer.watch()
     return viewer
-
-
-async def _long_run(fleet: LocalFleet, settings: VideoBenchSettings) -> Report:
-    """One open-ended video, with an interaction for every chunk."""
-    processes = {child.label: psutil.Process(child.pid) for child in fleet.children}
-    tenths = {settings.chunks * tenth // 10 for tenth in range(1, 11)}
-    memory: dict[str, list[int]] = {label: [] for label in processes}
-    chance, began_at = random.Random(0), monotonic()
-    async with video_call(fleet.url, None, prompt=_PROMPT, size=settings.size) as call:
-        for chunk in range(1, settings.chunks + 1):
-            await _interact(call, f"e{chunk}", chance)
-            while not (await call.receive()).num_frames:
-                pass
-            for label, process in processes.items() if chunk in tenths else ():
-                memory[label].append(round(process.memory_info().rss / MIB))
-    speed = settings.chunks * call.config.chunk_s / (monotonic() - began_at)
-    return {"unpaced_times_real_time": round(speed, 2)} | {
-        f"{'worker' if label == 'video' else label}_mib_by_tenth": mib
-        for label, mib in memory.items()
-    }

@@ -9,16 +9,19 @@ import itertools
 import logging
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 from pydantic import Field
 
 from duplexfleet.client import ClientSession, connect
-from duplexfleet.errors import SetupError
+from duplexfleet.errors import Code, FleetError, SetupError
+from duplexfleet.events import Delta, Error, ResponseEnded, Text
 from duplexfleet.media.encoding import encode_mp4
 from duplexfleet.settings import Settings
 from duplexfleet_ops import kinds
 from duplexfleet_ops.bench.harness import Report, fleet_of, machine
+from duplexfleet_ops.bench.waiting import deadline
 from duplexfleet_workers.models.vision.settings import VisionSettings
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,11 @@ class VisionBenchSettings(Settings):
     tuned_baseline: bool = Field(default=False, description="give the baseline our CPU kernels too")
 
 
+class Remark(NamedTuple):
+    text: str
+    wait_s: float  # For its first word.
+
+
 def scene(number: int) -> bytes:
     """A one-second clip. Words and shapes take turns, so that neighbours always differ."""
     picture = Image.new("RGB", (640, 360), "white")
@@ -51,6 +59,22 @@ def scene(number: int) -> bytes:
         shape = getattr(draw, _SHAPES[number // 2 % len(_SHAPES)])
         shape((220, 80, 420, 280), fill=_COLOURS[number // 2 % len(_COLOURS)])
     return encode_mp4([picture] * 8, fps=8)
+
+
+async def remark_on(session: ClientSession, clips: list[bytes]) -> Remark:
+    began_at, first_at, text = time.monotonic(), None, ""
+    for clip in clips:
+        await session.send_video(clip)
+    async with deadline("a remark on a new scene: lower --gate-threshold", _REMARK_TIMEOUT_S):
+        async for event in session:
+            match event:
+                case Delta(content=Text(piece)):
+                    first_at, text = first_at or time.monotonic(), text + piece
+                case ResponseEnded(status="completed"):
+                    return Remark(text, (first_at or time.monotonic()) - began_at)
+                case Error(code, message):
+                    raise FleetError(code, message)
+    raise FleetError(Code.CONNECTION_LOST, "the session closed without a remark")
 
 
 async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
@@ -95,21 +119,11 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
 async def _through_fleet(url: str, videos: list[list[bytes]], lead: int) -> tuple[float, list[str]]:
     start = asyncio.Barrier(len(videos) + 1)
 
-    async def remark_on(session: ClientSession, clips: list[bytes]) -> str:
-        for clip in clips:
-            await session.send_video(clip)
-        try:
-            return await asyncio.wait_for(session.reply(), _REMARK_TIMEOUT_S)
-        except TimeoutError:
-            raise SetupError(
-                "the gate did not open at a new scene: lower --gate-threshold"
-            ) from None
-
     async def watch(video: list[bytes]) -> list[str]:
         async with connect(url) as session:
             await remark_on(session, video[:lead])
             await start.wait()
-            return [await remark_on(session, [clip]) for clip in video[lead:]]
+            return [(await remark_on(session, [clip])).text for clip in video[lead:]]
 
     async def started_at() -> float:
         await start.wait()

@@ -13,15 +13,11 @@ import numpy as np
 from pydantic import Field
 
 from duplexfleet.errors import SetupError
-from duplexfleet.formats import PCM_24K
-from duplexfleet.media import audio
 from duplexfleet.media.audio import Samples
 from duplexfleet.settings import Settings
-from duplexfleet.tasks import running
 from duplexfleet_ops import kinds
 from duplexfleet_ops.bench.harness import Report, fleet_of, machine
-from duplexfleet_ops.bench.voice_turns import QUESTION, STAGES, TOPICS, Turn
-from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
+from duplexfleet_ops.bench.voice_turns import STAGES, Turn, take_turn, transcribed_call
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 log = logging.getLogger(__name__)
@@ -30,9 +26,6 @@ BASELINE = (
     "the same models under one lock: the same closing silence, then Whisper's generate, the "
     "language model's generate for the whole answer, and Piper for the whole answer"
 )
-
-_CHUNK_S = 0.02
-_SILENCE_S = 1.0
 
 
 class VoiceBenchSettings(Settings):
@@ -51,8 +44,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     from duplexfleet_ops.bench.voice_baseline import Baseline  # It imports torch.
 
     baseline = Baseline(kind.settings, settings.tuned_baseline)
-    count = max(settings.callers, settings.turns)
-    questions = [baseline.question(QUESTION.format(TOPICS[n % len(TOPICS)])) for n in range(count)]
+    questions = baseline.speaker.ask(max(settings.callers, settings.turns))
     ours, theirs = [], []
     async with fleet_of(kind, settings.callers) as fleet:
         await baseline.turn(questions[0], await _turn(fleet.url, questions[0], is_live=False))
@@ -98,28 +90,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
 
 
 async def _turn(url: str, question: Samples, is_live: bool) -> Turn:
-    silence = np.zeros(round(_SILENCE_S * PCM_24K.rate_hz), np.float32)
-    pcm = audio.encode(np.concatenate([question, silence]), PCM_24K)
-    async with voice_call(url, "voice") as call:
-        await call.configure(audio={"input": {"transcription": {}}})
-        began_at, first_at, heard, text = time.monotonic(), dict[str, float](), "", ""
-        async with running(_play(call, pcm, began_at) if is_live else call.append(pcm)):
-            while (event := await call.receive()).type != "response.done":
-                first_at.setdefault(event.type, time.monotonic())
-                text += event.delta if event.type == TEXT_DELTA else ""
-                heard += event.transcript if event.type == TRANSCRIPT else ""
-    if event.response.usage is None or AUDIO_DELTA not in first_at:
-        raise SetupError(f"a response was {event.response.status} without any audio")
-    marks = "input_audio_buffer.speech_stopped", TRANSCRIPT, TEXT_DELTA, AUDIO_DELTA
-    times = [began_at + len(question) / PCM_24K.rate_hz, *(first_at[mark] for mark in marks)]
-    return Turn(heard, text, event.response.usage.output_tokens, np.diff(times).tolist())
-
-
-async def _play(call: VoiceCall, pcm: bytes, began_at: float) -> None:
-    size = round(_CHUNK_S * PCM_24K.rate_hz) * PCM_24K.frame_bytes
-    for number, start in enumerate(range(0, len(pcm), size), 1):
-        await asyncio.sleep(began_at + number * _CHUNK_S - time.monotonic())
-        await call.append(pcm[start : start + size])
+    async with transcribed_call(url) as call:
+        return await take_turn(call, question, is_live)
 
 
 def _median_wait_s(turns: Sequence[Turn]) -> float:

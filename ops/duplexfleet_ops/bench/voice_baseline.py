@@ -12,15 +12,15 @@ import transformers
 
 from duplexfleet.errors import SetupError
 from duplexfleet.media.audio import Samples, resample
+from duplexfleet_ops.bench.voice_speaker import Speaker
 from duplexfleet_ops.bench.voice_turns import Turn
 from duplexfleet_workers.models import hub
 from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.voice.loading import WRITERS, recognizer_name, writer_name
-from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, load_voices
+from duplexfleet_workers.models.voice.replies.piper import RATE_HZ
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _WHISPER_HZ = 16_000
-_AUDIBLE = 0.01
 
 
 class Baseline:
@@ -42,16 +42,11 @@ class Baseline:
             pack_linears(self._whisper.model.encoder, usual_rows=1024)
             pack_linears(self._whisper, usual_rows=16)
             pack_linears(self._writer, usual_rows=16)
-        self._voice = load_voices(settings.tts_voice, torch.device("cpu"))[0]
+        self.speaker = Speaker(settings.tts_voice)
         self._settings = settings
         self._lock = asyncio.Lock()
-        self.models = ", ".join([*names, self._voice.name])
+        self.models = ", ".join([*names, self.speaker.voice.name])
         self.device = f"{device}, {str(dtype).removeprefix('torch.')}"
-
-    def question(self, text: str) -> Samples:
-        """It ends with its last audible sample, which is the end of speech."""
-        samples = self._speak(text)
-        return samples[: np.flatnonzero(np.abs(samples) > _AUDIBLE)[-1] + 1]
 
     async def turn(self, question: Samples, ours: Turn) -> Turn:
         """It answers the fleet's transcript, since even a capital letter changes a reply."""
@@ -65,12 +60,9 @@ class Baseline:
         times.append(time.monotonic())
         text, tokens = self._write(ours.heard)
         times.append(time.monotonic())
-        self._speak(text)
+        self.speaker.say(text)
         times.append(time.monotonic())
         return Turn(heard, text, tokens, [ours.stage_s[0], *np.diff(times).tolist()])
-
-    def _speak(self, text: str) -> Samples:
-        return np.concatenate([self._voice.speak(b, 1.0) for b in self._voice.breaths(text, 1.0)])
 
     def _recognise(self, question: Samples) -> str:
         samples = resample(question, RATE_HZ, _WHISPER_HZ)
@@ -78,7 +70,7 @@ class Baseline:
         is_multilingual = self._whisper.generation_config.is_multilingual
         tokens = self._whisper.generate(
             inputs.input_features.to(self._whisper.device, self._whisper.dtype),
-            **{"language": self._voice.language} if is_multilingual else {},
+            **{"language": self.speaker.voice.language} if is_multilingual else {},
         )
         return str(self._processor.decode(tokens[0], skip_special_tokens=True)).strip()
 

@@ -1,12 +1,25 @@
-"""What `bench voice` asks of both sides, and what it notes of each turn."""
+"""A spoken turn, and what a benchmark notes of it."""
 
+import asyncio
+import contextlib
 import re
+import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from duplexfleet.errors import SetupError
+from duplexfleet.formats import PCM_24K
+from duplexfleet.media import audio
+from duplexfleet.media.audio import Samples
+from duplexfleet.tasks import running
+from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
+
 STAGES = "silence", "recognition", "language", "speech"
-QUESTION = "Write three short sentences about {}."
-# Those on which the default model for a CPU does count to three.
-TOPICS = "the moon", "elephants", "the ocean", "music", "dogs", "mountains", "apples", "lions"
+
+_CHUNK_S = 0.02
+_SILENCE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -23,3 +36,33 @@ class Turn:
     @property
     def sentences(self) -> int:
         return len(re.findall(r"\D[.!?](?:\s|$)", self.text))
+
+
+@contextlib.asynccontextmanager
+async def transcribed_call(url: str) -> AsyncIterator[VoiceCall]:
+    async with voice_call(url, "voice") as call:
+        await call.configure(audio={"input": {"transcription": {}}})
+        yield call
+
+
+async def take_turn(call: VoiceCall, question: Samples, is_live: bool) -> Turn:
+    silence = np.zeros(round(_SILENCE_S * PCM_24K.rate_hz), np.float32)
+    pcm = audio.encode(np.concatenate([question, silence]), PCM_24K)
+    began_at, first_at, heard, text = time.monotonic(), dict[str, float](), "", ""
+    async with running(_play(call, pcm, began_at) if is_live else call.append(pcm)):
+        while (event := await call.receive()).type != "response.done":
+            first_at.setdefault(event.type, time.monotonic())
+            text += event.delta if event.type == TEXT_DELTA else ""
+            heard += event.transcript if event.type == TRANSCRIPT else ""
+    if event.response.usage is None or AUDIO_DELTA not in first_at:
+        raise SetupError(f"a response was {event.response.status} without any audio")
+    marks = "input_audio_buffer.speech_stopped", TRANSCRIPT, TEXT_DELTA, AUDIO_DELTA
+    times = [began_at + len(question) / PCM_24K.rate_hz, *(first_at[mark] for mark in marks)]
+    return Turn(heard, text, event.response.usage.output_tokens, np.diff(times).tolist())
+
+
+async def _play(call: VoiceCall, pcm: bytes, began_at: float) -> None:
+    size = round(_CHUNK_S * PCM_24K.rate_hz) * PCM_24K.frame_bytes
+    for number, start in enumerate(range(0, len(pcm), size), 1):
+        await asyncio.sleep(began_at + number * _CHUNK_S - time.monotonic())
+        await call.append(pcm[start : start + size])

@@ -59,7 +59,7 @@ class FleetPlan:
 
 
 class LocalFleet:
-    _pipe: Pipe
+    pipe: Pipe  # To its Redis, once it has started.
 
     def __init__(self, plan: FleetPlan) -> None:
         self.url = ""
@@ -90,7 +90,7 @@ class LocalFleet:
                     self.redis, redis_url = start_private_redis(server, Path(folder))
                     log.info("private Redis at %s", redis_url)
                 async with open_pipe(gateway.model_copy(update={"redis_url": redis_url})) as pipe:
-                    self._pipe = pipe
+                    self.pipe = pipe
                     self._start_servers(redis_url, port=address[1])
                     await first_of(self._until_ready(address), self._fail_with_any_child())
                     yield
@@ -144,7 +144,7 @@ class LocalFleet:
         by_pid, host = {child.pid: child for child in self.workers}, socket.gethostname()
         return {
             by_pid[worker.advert.details.pid]: worker
-            for worker in await live_workers(self._pipe)
+            for worker in await live_workers(self.pipe)
             if worker.advert.details.pid in by_pid and worker.advert.details.host == host
         }
 
