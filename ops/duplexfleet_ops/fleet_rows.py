@@ -17,8 +17,6 @@ def session_row(session: SessionInfo) -> reports.Row:
         "id": session.id[:_SHORT_ID_CHARS],
         "state": session.state + " (job)" * session.is_job,
         "time": clock_time(session.duration_ms),
-        "in": session.inputs,
-        "out": session.outputs,
         "unread": f"{session.unread_inputs}/{session.unread_outputs}",
         "late": session.used.late_frames,
         "dropped": session.used.dropped_frames,

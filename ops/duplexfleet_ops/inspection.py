@@ -1,10 +1,18 @@
-"""What the operator's commands share: their flags, and care with their output."""
+"""What the operator's commands share: their flags, and their connection to Redis."""
 
 import argparse
 import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
 
+import uvloop
+
+from duplexfleet.plane.pipe import Pipe, open_pipe
 from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import flags, reports
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _MAX_SECONDS = 3600
 
@@ -33,3 +41,13 @@ def seconds(typed: str) -> float:
         if 0 < (value := float(typed)) <= _MAX_SECONDS:
             return value
     raise argparse.ArgumentTypeError(f"give seconds, above 0 and up to {_MAX_SECONDS}, as in 0.5")
+
+
+def with_redis(
+    settings: RedisSettings, work: Callable[[Pipe, *Args], Awaitable[T]], *args: *Args
+) -> T:
+    async def run() -> T:
+        async with open_pipe(settings) as pipe:
+            return await work(pipe, *args)
+
+    return uvloop.run(run())

@@ -5,15 +5,14 @@ import asyncio
 import json
 from time import monotonic
 
-import uvloop
 from pydantic import Field
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet.plane import registry
-from duplexfleet.plane.pipe import Pipe, open_pipe
+from duplexfleet.plane.pipe import Pipe
 from duplexfleet.plane.registry import LiveWorker
 from duplexfleet.settings import RedisSettings
-from duplexfleet_ops import flags, reports
+from duplexfleet_ops import flags, inspection, reports
 
 _POLL_S = 0.1
 
@@ -26,8 +25,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("worker", metavar="WORKER", help="its id, or its pid if no other has it")
     reports.add_json_flag(parser)
     given = flags.parse(parser, argv, {"drain": DrainSettings})
-    name = str(given.pop("worker"))
-    worker = uvloop.run(_drain(name, DrainSettings.load(given)))
+    settings = DrainSettings.load(given)
+    worker = inspection.with_redis(settings, _drain, str(given["worker"]), settings.wait_s)
     if given["json"]:
         print(json.dumps({"id": worker.id, "sessions": worker.sessions}, indent=2))
     else:
@@ -35,18 +34,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-async def _drain(name: str, settings: DrainSettings) -> LiveWorker:
+async def _drain(pipe: Pipe, name: str, wait_s: float) -> LiveWorker:
     """Return the worker as it was before."""
-    async with open_pipe(settings) as pipe:
-        worker = _named(name, await registry.live_workers(pipe))
-        await registry.ask_to_drain(pipe, worker.id)
-        give_up_at = monotonic() + settings.wait_s
-        while (now := await _find(pipe, worker.id)) and (now.advert.accepting or now.sessions):
-            if monotonic() > give_up_at:
-                raise SetupError(f"{worker.id} was asked to drain, and has {now.sessions} sessions")
-            if now.advert.accepting:
-                await registry.ask_to_drain(pipe, worker.id)
-            await asyncio.sleep(_POLL_S)
+    worker = _named(name, await registry.live_workers(pipe))
+    await registry.ask_to_drain(pipe, worker.id)
+    give_up_at = monotonic() + wait_s
+    while (now := await _find(pipe, worker.id)) and (now.advert.accepting or now.sessions):
+        if monotonic() > give_up_at:
+            raise SetupError(f"{worker.id} was asked to drain, and has {now.sessions} sessions")
+        if now.advert.accepting:
+            await registry.ask_to_drain(pipe, worker.id)
+        await asyncio.sleep(_POLL_S)
     return worker
 
 

@@ -7,16 +7,13 @@ import sys
 import zipfile
 from pathlib import Path
 
-import uvloop
-
 from duplexfleet.errors import SetupError
 from duplexfleet.files import write_whole
-from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.pipe import Pipe
 from duplexfleet.plane.recordings import load_recording
 from duplexfleet.plane.sessions import find_session
 from duplexfleet.recording.contents import Recording
 from duplexfleet.recording.writing import write_recording
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import inspection
 
 
@@ -24,7 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     inspection.add_session_argument(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default ID.zip")
     args, settings = inspection.parse(parser, argv)
-    recording = uvloop.run(_load(args.session, settings))
+    recording = inspection.with_redis(settings, _load, args.session)
     output = args.output or Path(f"{recording.manifest.id}.zip")
     if args.output is None and output.exists():  # It may hold more than Redis still does.
         raise SetupError(f"{output} exists: to replace it, name it with -o")
@@ -43,14 +40,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-async def _load(typed: str, settings: RedisSettings) -> Recording:
-    async with open_pipe(settings) as pipe:
-        session = await find_session(pipe, typed)
-        try:
-            return await load_recording(pipe, session.id)
-        except LookupError:
-            raise SetupError(
-                f"{session.id} has no recording. To record new sessions, start the gateway with "
-                "--record, or make their API key with `keys create --record`. If that is so "
-                "already, raise the gateway's --max-recordings"
-            ) from None
+async def _load(pipe: Pipe, typed: str) -> Recording:
+    session = await find_session(pipe, typed)
+    try:
+        return await load_recording(pipe, session.id)
+    except LookupError:
+        raise SetupError(
+            f"{session.id} has no recording. To record new sessions, start the gateway with "
+            "--record, or make their API key with `keys create --record`. If that is so "
+            "already, raise the gateway's --max-recordings"
+        ) from None

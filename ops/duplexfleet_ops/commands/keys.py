@@ -5,14 +5,11 @@ import json
 import sys
 import unicodedata
 
-import uvloop
-
 from duplexfleet.conversation import TRANSCRIBE
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet.plane import controls, tenants
-from duplexfleet.plane.pipe import Pipe, open_pipe
+from duplexfleet.plane.pipe import Pipe
 from duplexfleet.plane.tenants import ApiKey
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import flags, inspection, reports
 
 _MAX_TENANT_CHARS = 64
@@ -37,13 +34,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     for action, names in _OWN_FLAGS.items():
         if action != args.action and (stray := next(filter(vars(args).get, names), None)):
             parser.error(f"--{stray.replace('_', '-')} is a flag of `keys {action}`")
-    uvloop.run(_run(args, settings))
+    actions = {"create": _create, "list": _list, "revoke": _revoke}
+    inspection.with_redis(settings, actions[args.action], args)
     return 0
-
-
-async def _run(args: argparse.Namespace, settings: RedisSettings) -> None:
-    async with open_pipe(settings) as pipe:
-        await {"create": _create, "list": _list, "revoke": _revoke}[args.action](pipe, args)
 
 
 async def _create(pipe: Pipe, args: argparse.Namespace) -> None:

@@ -4,13 +4,11 @@ import argparse
 import json
 import sys
 
-import uvloop
-
 from duplexfleet.errors import excerpt
 from duplexfleet.plane import controls, registry
 from duplexfleet.plane.controls import MAX_SESSIONS, MAX_WAITING, MODEL_PREFIX
-from duplexfleet.plane.pipe import open_pipe
-from duplexfleet.settings import RedisSettings, flag_name
+from duplexfleet.plane.pipe import Pipe
+from duplexfleet.settings import flag_name
 from duplexfleet_ops import flags, inspection, reports
 
 _NONE = "none"
@@ -33,7 +31,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     args, settings = inspection.parse(parser, argv)
     changes = {name: getattr(args, name) for name in (MAX_SESSIONS, MAX_WAITING) if name in args}
-    limits = uvloop.run(_apply(changes, dict(args.model), settings))
+    limits = inspection.with_redis(settings, _apply, changes, dict(args.model))
     if args.json:
         fleet = {name: limits.pop(name, None) for name in (MAX_SESSIONS, MAX_WAITING)}
         models = {name.removeprefix(MODEL_PREFIX): limit for name, limit in limits.items()}
@@ -45,17 +43,16 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 async def _apply(
-    changes: dict[str, int | None], by_model: dict[str, int | None], settings: RedisSettings
+    pipe: Pipe, changes: dict[str, int | None], by_model: dict[str, int | None]
 ) -> dict[str, int]:
-    async with open_pipe(settings) as pipe:
-        adverts = [worker.advert for worker in await registry.live_workers(pipe)]
-        served = {name for advert in adverts for name in (advert.kind, advert.model)}
-        for name, limit in by_model.items():
-            if limit is not None and name not in served:
-                print(f"No live worker has the id or kind {excerpt(name)}.", file=sys.stderr)
-            changes[MODEL_PREFIX + name] = limit
-        await controls.change_limits(pipe, changes)
-        return await controls.read_limits(pipe)
+    adverts = [worker.advert for worker in await registry.live_workers(pipe)]
+    served = {name for advert in adverts for name in (advert.kind, advert.model)}
+    for name, limit in by_model.items():
+        if limit is not None and name not in served:
+            print(f"No live worker has the id or kind {excerpt(name)}.", file=sys.stderr)
+        changes[MODEL_PREFIX + name] = limit
+    await controls.change_limits(pipe, changes)
+    return await controls.read_limits(pipe)
 
 
 def _limit(typed: str) -> int | None:

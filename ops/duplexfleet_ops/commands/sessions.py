@@ -5,11 +5,8 @@ import json
 import unicodedata
 
 import msgspec
-import uvloop
 
-from duplexfleet.plane.pipe import open_pipe
 from duplexfleet.plane.sessions import SessionInfo, list_sessions
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import fleet_rows, inspection, reports
 
 _COLUMNS = (
@@ -24,18 +21,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--model", help="only those of this model or kind")
     parser.add_argument("--worker", metavar="ID", help="only this worker's")
     args, settings = inspection.parse(parser, argv)
-    sessions = [session for session in uvloop.run(_read(settings)) if _is_wanted(session, args)]
+    sessions = [
+        session
+        for session in inspection.with_redis(settings, list_sessions)
+        if _is_wanted(session, args)
+    ]
     if args.json:
         print(json.dumps(msgspec.to_builtins(sessions), indent=2))
     else:
         if_empty = "No sessions." if args.all else "No open sessions. --all adds the closed ones."
         reports.show(list(map(fleet_rows.session_row, sessions)), _COLUMNS, False, if_empty)
     return 0
-
-
-async def _read(settings: RedisSettings) -> list[SessionInfo]:
-    async with open_pipe(settings) as pipe:
-        return await list_sessions(pipe)
 
 
 def _is_wanted(session: SessionInfo, args: argparse.Namespace) -> bool:

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Iterator
 
 import msgspec
-import uvloop
 
 from duplexfleet.errors import excerpt
-from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.pipe import Pipe
 from duplexfleet.plane.sessions import SessionInfo, find_session
 from duplexfleet.plane.timeline import TimelineReader
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import fleet_rows, inspection
 from duplexfleet_ops.timeline_rows import HEADING, rows_of
 
@@ -21,22 +19,21 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     inspection.add_session_argument(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="go on until it has closed")
     args, settings = inspection.parse(parser, argv)
-    uvloop.run(_tail(args, settings))
+    inspection.with_redis(settings, _tail, args)
     return 0
 
 
-async def _tail(args: argparse.Namespace, settings: RedisSettings) -> None:
-    async with open_pipe(settings) as pipe:
-        reader = TimelineReader(pipe, await find_session(pipe, args.session))
-        if not args.json:
-            print(_title(reader.session), HEADING, sep="\n", flush=True)
-        is_empty = True
-        async for lines in reader.follow() if args.follow else reader.lines():
-            is_empty = False
-            rows = map(json.dumps, msgspec.to_builtins(lines)) if args.json else rows_of(lines)
-            print(*rows, sep="\n", flush=True)
-        notes = _notes(reader.session, is_empty, args.follow)
-        print(*notes, sep="\n", file=sys.stderr if args.json else sys.stdout, flush=True)
+async def _tail(pipe: Pipe, args: argparse.Namespace) -> None:
+    reader = TimelineReader(pipe, await find_session(pipe, args.session))
+    if not args.json:
+        print(_title(reader.session), HEADING, sep="\n", flush=True)
+    is_empty = True
+    async for lines in reader.follow() if args.follow else reader.lines():
+        is_empty = False
+        rows = map(json.dumps, msgspec.to_builtins(lines)) if args.json else rows_of(lines)
+        print(*rows, sep="\n", flush=True)
+    notes = _notes(reader.session, is_empty, args.follow)
+    print(*notes, sep="\n", file=sys.stderr if args.json else sys.stdout, flush=True)
 
 
 def _title(session: SessionInfo) -> str:

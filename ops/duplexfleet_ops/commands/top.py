@@ -9,15 +9,13 @@ import sys
 from time import monotonic
 
 import msgspec
-import uvloop
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 from duplexfleet.plane import registry
-from duplexfleet.plane.pipe import Pipe, RedisUnavailableError, open_pipe
+from duplexfleet.plane.pipe import Pipe, RedisUnavailableError
 from duplexfleet.plane.sessions import SessionInfo, list_sessions
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import flags, fleet_rows, inspection, reports
 
 _POOL_COLUMNS = "kind", "workers", "occupied_slots", "free_slots", "waiting_callers", "waiting_jobs"
@@ -46,38 +44,38 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "-n", "--count", type=flags.count, help="views to print (1, unless it has a terminal)"
     )
     args, settings = inspection.parse(parser, argv)
-    is_live = sys.stdout.isatty() and not (args.json or args.count)
-    uvloop.run(_show_live(args.interval, settings) if is_live else _print(args, settings))
+    if sys.stdout.isatty() and not (args.json or args.count):
+        logging.disable(logging.WARNING)  # The screen tells of an outage.
+        inspection.with_redis(settings, _show_live, args.interval)
+    else:
+        inspection.with_redis(settings, _print, args)
     return 0
 
 
-async def _print(args: argparse.Namespace, settings: RedisSettings) -> None:
-    async with open_pipe(settings) as pipe:
+async def _print(pipe: Pipe, args: argparse.Namespace) -> None:
+    before = None
+    for _ in range(args.count or 1):
+        await asyncio.sleep(args.interval if before else 0)
+        view = await _look(pipe)
+        if args.json:
+            print(json.dumps(_as_json(view)), flush=True)
+        else:
+            Console(width=_PIPED_WIDTH).print(_screen(view, before), "")
+        before = view
+
+
+async def _show_live(pipe: Pipe, interval_s: float) -> None:
+    with Live(screen=True, auto_refresh=False, vertical_overflow="crop") as live:
         before = None
-        for _ in range(args.count or 1):
-            await asyncio.sleep(args.interval if before else 0)
-            view = await _look(pipe)
-            if args.json:
-                print(json.dumps(_as_json(view)), flush=True)
+        while True:
+            try:
+                view = await _look(pipe)
+            except RedisUnavailableError:
+                live.update(Text("Redis does not answer. Trying again..."), refresh=True)
             else:
-                Console(width=_PIPED_WIDTH).print(_screen(view, before), "")
-            before = view
-
-
-async def _show_live(interval_s: float, settings: RedisSettings) -> None:
-    logging.disable(logging.WARNING)  # The screen tells of an outage.
-    async with open_pipe(settings) as pipe:
-        with Live(screen=True, auto_refresh=False, vertical_overflow="crop") as live:
-            before = None
-            while True:
-                try:
-                    view = await _look(pipe)
-                except RedisUnavailableError:
-                    live.update(Text("Redis does not answer. Trying again..."), refresh=True)
-                else:
-                    live.update(_screen(view, before, live.console.height), refresh=True)
-                    before = view
-                await asyncio.sleep(interval_s)
+                live.update(_screen(view, before, live.console.height), refresh=True)
+                before = view
+            await asyncio.sleep(interval_s)
 
 
 async def _look(pipe: Pipe) -> _View:

@@ -2,28 +2,24 @@
 
 import argparse
 
-import uvloop
-
 from duplexfleet.metering import Used
 from duplexfleet.plane import tenants
-from duplexfleet.plane.pipe import open_pipe
+from duplexfleet.plane.pipe import Pipe
 from duplexfleet.plane.usage import usage_of
-from duplexfleet.settings import RedisSettings
 from duplexfleet_ops import inspection, reports
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args, settings = inspection.parse(parser, argv)
-    rows = uvloop.run(_rows(settings))
+    rows = inspection.with_redis(settings, _rows)
     columns = list(_row("", Used()))
     reports.show(rows, columns, args.json, "There are no tenants: see `keys create`.")
     return 0
 
 
-async def _rows(settings: RedisSettings) -> list[reports.Row]:
-    async with open_pipe(settings) as pipe:
-        names = dict.fromkeys(key.tenant for key in await tenants.all_keys(pipe))
-        return [_row(name, await usage_of(pipe, name)) for name in names]
+async def _rows(pipe: Pipe) -> list[reports.Row]:
+    names = dict.fromkeys(key.tenant for key in await tenants.all_keys(pipe))
+    return [_row(name, await usage_of(pipe, name)) for name in names]
 
 
 def _row(tenant: str, used: Used) -> reports.Row:
