@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
@@ -64,6 +65,14 @@ def read_file(path: Path) -> bytes:
     if not data:
         raise SetupError(f"{path} is empty")
     return data
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 
 def check_output(output: Path, suffix: str, *inputs: Path | None) -> None:

@@ -37,5 +37,6 @@ def parse(
                 summary += f" (default: {field.default})".replace("%", "%%")
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             metavar = "|".join(choices) or name.removesuffix("_s").rpartition("_")[2].upper()
-            group.add_argument(flag_name(name), metavar=metavar, help=summary, **options)
+            short = ["-o"] if name == "output" else []
+            group.add_argument(*short, flag_name(name), metavar=metavar, help=summary, **options)
     return vars(parser.parse_intermixed_args(argv))

@@ -22,6 +22,7 @@ from duplexfleet_ops.file_client import (
     check_output,
     progress_bar,
     read_file,
+    writing,
 )
 from duplexfleet_ops.video_client import Config, Playhead, VideoCall, video_call
 from duplexfleet_ops.video_script import Step, read_script
@@ -51,7 +52,6 @@ class RenderSettings(ClientSettings):
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     """The exit status is 1 if a step was refused, and 130 after Ctrl-C; the video is kept."""
     parser.add_argument("prompt", metavar="PROMPT", help="what the video shows at first")
-    parser.add_argument("-o", dest="output", default=argparse.SUPPRESS, help="short for --output")
     given = flags.parse(parser, argv, {"render": RenderSettings})
     prompt = str(given.pop("prompt"))
     settings = RenderSettings.load(given)
@@ -70,17 +70,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "image_reference": _reference(settings.image) if settings.image else None,
         **settings.model_dump(include={"model", "size", "fps", "seed", "negative_prompt"}),
     }
-    try:
-        with _Recording(settings.output) as recording:
-            try:
-                status = uvloop.run(_render(settings, start, steps, recording))
-            except BaseException:
-                recording.abandon()
-                raise
-            recording.finish()
-            return status
-    except OSError as error:
-        raise SetupError(f"cannot write {settings.output}: {error.strerror}") from None
+    with writing(settings.output), _VideoFile(settings.output) as file:
+        try:
+            status = uvloop.run(_render(settings, start, steps, file))
+        except BaseException:
+            file.abandon()
+            raise
+        file.finish()
+        return status
 
 
 def _reference(path: Path) -> dict[str, str]:
@@ -92,7 +89,7 @@ def _reference(path: Path) -> dict[str, str]:
     return {"image_url": f"data:image/*;base64,{pybase64.b64encode_as_string(data)}"}
 
 
-class _Recording(contextlib.ExitStack):
+class _VideoFile(contextlib.ExitStack):
     """A failed run leaves an old file as it was, and what it had received next to it."""
 
     def __init__(self, output: Path) -> None:
@@ -118,7 +115,7 @@ class _Recording(contextlib.ExitStack):
 
 
 async def _render(
-    settings: RenderSettings, start: dict[str, object], steps: list[Step], file: _Recording
+    settings: RenderSettings, start: dict[str, object], steps: list[Step], file: _VideoFile
 ) -> int:
     async with video_call(settings.url, settings.token, **start) as call:
         config, playhead, interrupted = call.config, Playhead(), asyncio.Event()
@@ -159,7 +156,7 @@ async def _stop_on_ctrl_c(call: VideoCall, interrupted: asyncio.Event) -> None:
     await call.send("session.stop")
 
 
-async def _record(call: VideoCall, steps: list[Step], playhead: Playhead, file: _Recording) -> bool:
+async def _record(call: VideoCall, steps: list[Step], playhead: Playhead, file: _VideoFile) -> bool:
     """Return whether any step was refused."""
     unreported, refused = dict.fromkeys(step.name for step in steps), False
     with progress_bar() as progress:

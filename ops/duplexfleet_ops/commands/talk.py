@@ -25,6 +25,7 @@ from duplexfleet_ops.file_client import (
     kind_of,
     progress_bar,
     read_file,
+    writing,
 )
 from duplexfleet_ops.lockstep_client import played_to
 from duplexfleet_ops.voice_client import AUDIO_DELTA, TEXT_DELTA, TRANSCRIPT, VoiceCall, voice_call
@@ -45,7 +46,6 @@ class TalkSettings(ClientSettings):
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="speech, in any ordinary audio file")
-    parser.add_argument("-o", dest="output", default=argparse.SUPPRESS, help="short for --output")
     given = flags.parse(parser, argv, {"talk": TalkSettings})
     file = Path(str(given.pop("file")))
     settings = TalkSettings.load(given)
@@ -55,10 +55,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         check_output(settings.output, ".wav", file)
     answer = uvloop.run((_talk_in_lockstep if is_lockstep else _talk)(settings, question))
     if settings.output is not None:
-        try:
+        with writing(settings.output):
             settings.output.write_bytes(encode_wav(answer, PCM_24K.rate_hz))
-        except OSError as error:
-            raise SetupError(f"cannot write {settings.output}: {error.strerror}") from None
     return 0
 
 

@@ -17,7 +17,7 @@ from duplexfleet.errors import FleetError, SetupError
 from duplexfleet.events import Delta, Error, ResponseEnded, Text
 from duplexfleet.tasks import running, see_through
 from duplexfleet_ops import flags, footage
-from duplexfleet_ops.file_client import CONSOLE, ClientSettings, read_file
+from duplexfleet_ops.file_client import CONSOLE, ClientSettings, read_file, writing
 
 _DESCRIBE = "Describe what you see."
 
@@ -41,7 +41,6 @@ class WatchSettings(ClientSettings):
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="a video or a picture")
-    parser.add_argument("-o", dest="output", default=argparse.SUPPRESS, help="short for --output")
     given = flags.parse(parser, argv, {"watch": WatchSettings})
     data = read_file(Path(str(given.pop("file"))))
     settings = WatchSettings.load(given)
@@ -53,10 +52,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 def _opened(path: Path | None) -> contextlib.AbstractContextManager[TextIO | None]:
-    try:
-        return path.open("a", encoding="utf-8") if path else contextlib.nullcontext()
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+    if path is None:
+        return contextlib.nullcontext()
+    with writing(path):
+        return path.open("a", encoding="utf-8")
 
 
 class Viewing:
