@@ -85,7 +85,7 @@ def test_a_model_that_cannot_load(redis, tmp_path, flags, expected):
     assert expected in complaint("worker", "vision", *flags, "--redis-url", redis.url)
 
 
-@pytest.mark.parametrize("command", ["", "up", "gateway", "worker", "watch", "talk", "bench voice"])
+@pytest.mark.parametrize("command", ["", "up", "gateway", "worker", "watch", "talk", "bench long"])
 def test_help_loads_no_model_code(command):
     arguments = [
         sys.executable,

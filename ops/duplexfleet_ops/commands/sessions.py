@@ -21,11 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--model", help="only those of this model or kind")
     parser.add_argument("--worker", metavar="ID", help="only this worker's")
     args, settings = inspection.parse(parser, argv)
-    sessions = [
-        session
-        for session in inspection.with_redis(settings, list_sessions)
-        if _is_wanted(session, args)
-    ]
+    sessions = [s for s in inspection.with_redis(settings, list_sessions) if _is_wanted(s, args)]
     if args.json:
         print(json.dumps(msgspec.to_builtins(sessions), indent=2))
     else:
