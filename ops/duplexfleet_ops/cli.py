@@ -49,8 +49,11 @@ def main() -> NoReturn:
         allow_abbrev=False,
     )
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports to its makers.
+    from duplexfleet.process import collecting_rarely
+
     try:
-        command = importlib.import_module(f"duplexfleet_ops.commands.{name}")
+        with collecting_rarely():
+            command = importlib.import_module(f"duplexfleet_ops.commands.{name}")
         status = command.main(command_parser, sys.argv[2:])
         sys.stdout.flush()
         sys.exit(status)
