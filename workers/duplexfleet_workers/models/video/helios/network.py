@@ -10,9 +10,10 @@ import diffusers
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
+
+from duplexfleet_workers.models.weights import load_whole
 
 PROMPT_TOKENS = 512
 LATENT_FRAMES = 9  # In a chunk.
@@ -42,12 +43,15 @@ class Network:
         self._tokenizer = AutoTokenizer.from_pretrained(
             folder / "tokenizer", local_files_only=True, trust_remote_code=False
         )
-        self._text = _load(UMT5EncoderModel, folder / "text_encoder", device, dtype)
-        self._transformer = _load(
-            diffusers.HeliosTransformer3DModel, folder / "transformer", device, dtype
-        )
+
+        def load(model_class: Any, part: str, dtype: torch.dtype) -> Any:
+            only = {"use_safetensors": True, "local_files_only": True}
+            return load_whole(model_class, folder / part, dtype=dtype, **only).to(device)
+
+        self._text = load(UMT5EncoderModel, "text_encoder", dtype)
+        self._transformer = load(diffusers.HeliosTransformer3DModel, "transformer", dtype)
         # In half precision its pictures are worse.
-        self._vae = _load(diffusers.AutoencoderKLWan, folder / "vae", device, torch.float32)
+        self._vae = load(diffusers.AutoencoderKLWan, "vae", torch.float32)
 
         vae = self._vae.config
         self._mean = torch.tensor(vae.latents_mean, device=device).view(-1, 1, 1, 1)
@@ -121,17 +125,3 @@ class Network:
         video: Tensor = self._vae.decode(latents.float() / self._scale + self._mean).sample[0]
         levels = ((video / 2 + 0.5) * 255).round().to(torch.uint8)
         return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
-
-
-def _load(model_class: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    only = {"use_safetensors": True, "local_files_only": True}
-    try:
-        model, report = model_class.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, **only
-        )
-    except SafetensorError as error:
-        raise ValueError(f"its {folder.name} is damaged ({error})") from error
-    if missing := report["missing_keys"]:  # They would be left random, with only a warning.
-        raise ValueError(f"its {folder.name} lacks weights, such as {min(missing)}")
-    # Frozen weights need no `no_grad` block, which would stay in force across a `yield`.
-    return model.requires_grad_(False).eval().to(device)

@@ -14,6 +14,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import AutoTokenizer, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 from duplexfleet_workers.models.text.cpu_kernels import pack_linears
+from duplexfleet_workers.models.weights import load_whole
 
 SAMPLES_PER_POSITION = 320
 FRAMES_PER_POSITION = 2
@@ -72,8 +73,7 @@ class WhisperNetwork:
     """Runs transformers' layers itself, as their model takes only 30 s and one cache per batch."""
 
     def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
-        model = model.to(device).eval().requires_grad_(False)
+        model = load_whole(WhisperForConditionalGeneration, folder, dtype=dtype).to(device)
         self.device = device
         self.tokens = WhisperTokens(AutoTokenizer.from_pretrained(folder), model.generation_config)
         self.window_positions: int = model.config.max_source_positions

@@ -21,6 +21,7 @@ from duplexfleet_workers.models.voice.replies.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.seam import Meter, Piece, ReplyModel
 from duplexfleet_workers.models.voice.settings import VoiceSettings
+from duplexfleet_workers.models.weights import load_whole
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
 
@@ -47,7 +48,7 @@ class LocalModel(ReplyModel):
     ) -> None:
         trust = {"trust_remote_code": settings.trust_remote_code}
         tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust).to(device).eval()
+        model = load_whole(AutoModelForCausalLM, folder, dtype=dtype, **trust).to(device)
         decoder = decoder_for(model, model.get_decoder())
         self.id = name
         self.vocabulary = Vocabulary(tokenizer)

@@ -24,6 +24,7 @@ from transformers import (
 from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.replies.omni_sampling import draw
 from duplexfleet_workers.models.voice.replies.omni_speech import Codes, Talker, Vocoder, Waveform
+from duplexfleet_workers.models.weights import load_whole
 
 CHUNK_FRAMES = 4  # Equal chunks play without gaps as soon as they are made faster than they play.
 
@@ -79,13 +80,11 @@ class OmniNetwork:
         tokenizer.backend_tokenizer.add_special_tokens(added)
         self.vocabulary = Vocabulary(tokenizer)
 
-        model, report = Qwen3OmniMoeForConditionalGeneration.from_pretrained(
-            folder, dtype=dtype, attn_implementation="sdpa", output_loading_info=True
+        model = load_whole(
+            Qwen3OmniMoeForConditionalGeneration, folder, dtype=dtype, attn_implementation="sdpa"
         )
-        if missing := sorted(report["missing_keys"]):  # They would be left random.
-            raise ValueError(f"it lacks {len(missing)} of its weights, such as {missing[0]}")
         del model.thinker.model.visual
-        self._model = model.to(device).eval()
+        self._model = model.to(device)
         self._device = device
         self._slice_tokens = 128 if device.type == "cpu" else 2048
 
