@@ -135,9 +135,10 @@ def test_published_files_load_with_their_voices_and_tokenizer(folder, tmp_path):
     assert len(driver.run(noise(3)).audio) == 3 * FRAME_SAMPLES
 
     damaged = Path(shutil.copytree(folder, tmp_path / "damaged"))
-    (damaged / "voices.tgz").write_bytes(Path(folder, "voices.tgz").read_bytes()[:300])
-    with pytest.raises(SetupError, match=r"voices\.tgz is damaged"):
-        LockstepDriver(str(damaged), device="cpu")
+    for name in ("voices.tgz", "tokenizer_spm_32k_3.model"):
+        (damaged / name).write_bytes(Path(folder, name).read_bytes()[:300])
+        with pytest.raises(SetupError, match=f"{name} is damaged"):
+            LockstepDriver(str(damaged), device="cpu")
 
 
 def test_moshi_needs_neither_voice_nor_persona_and_takes_none(tmp_path):

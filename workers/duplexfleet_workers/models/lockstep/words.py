@@ -19,7 +19,11 @@ class Tokenizer(Protocol):
 
 class SentencePieces:
     def __init__(self, file: Path) -> None:
-        self._pieces = SentencePieceProcessor(model_proto=file.read_bytes())
+        self._pieces = SentencePieceProcessor()
+        try:
+            self._pieces.load_from_serialized_proto(file.read_bytes())
+        except RuntimeError as error:
+            raise ValueError(f"{file.name} is damaged") from error
 
     def encode(self, text: str) -> list[int]:
         return list(self._pieces.encode(text))
