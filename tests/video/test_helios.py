@@ -18,7 +18,6 @@ from PIL import Image
 from duplexfleet.errors import Code, FleetError, SetupError
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models import hub
-from duplexfleet_workers.models.video.helios import loading
 from duplexfleet_workers.models.video.helios.pipeline import HeliosVideoPipeline
 from duplexfleet_workers.models.video.helios.pyramid import block_factor
 from duplexfleet_workers.models.video.settings import VideoSettings
@@ -367,7 +366,7 @@ def test_only_what_is_needed_is_downloaded(helios, monkeypatch):
         fetched.extend(filter_repo_objects(needed + spare, allow_patterns=allow_patterns))
         return folder
 
-    monkeypatch.setattr(loading, "hf_hub_download", lambda name, file: folder / file)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: folder / file)
     monkeypatch.setattr(hub, "snapshot_download", snapshot)
     assert HeliosVideoPipeline(VideoSettings(device="cpu")).id == "BestWishYsh/Helios-Distilled"
     assert fetched == needed

@@ -29,11 +29,14 @@ def placement(settings: TorchSettings) -> tuple[torch.device, torch.dtype]:
 
 
 def architecture_of(name: str, flag: str = "--model") -> str:
-    """From the configuration alone, so that a mistake does not cost a download of the weights."""
-    folder = Path(name).expanduser()
     with fetching(name, flag):
-        path = folder / "config.json" if folder.is_dir() else hf_hub_download(name, "config.json")
-        return str(json.loads(Path(path).read_bytes()).get("model_type"))
+        return str(json.loads(read_file(name, "config.json")).get("model_type"))
+
+
+def read_file(name: str, file: str) -> bytes:
+    """That file alone, so that a mistake does not cost a download. Call it within `fetching`."""
+    folder = Path(name).expanduser()
+    return Path(folder / file if folder.is_dir() else hf_hub_download(name, file)).read_bytes()
 
 
 def download(name: str, flag: str = "--model", files: Sequence[str] = _FILES) -> str:

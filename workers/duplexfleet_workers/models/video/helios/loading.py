@@ -4,7 +4,6 @@ from pathlib import Path
 
 import diffusers
 import msgspec
-from huggingface_hub import hf_hub_download
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet_workers.models import hub
@@ -61,14 +60,12 @@ def load(name: str, settings: TorchSettings) -> tuple[Variant, Network]:
 
 
 def _variant_of(name: str) -> Variant:
-    """From the index alone, so that a mistake does not cost a download of the weights."""
     advice = "give --model a Helios checkpoint in diffusers' layout"
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / _INDEX).is_file():
         raise SetupError(f"{name} has no {_INDEX}: {advice}")
     with hub.fetching(name, "--model"):
-        path = folder / _INDEX if folder.is_dir() else Path(hf_hub_download(name, _INDEX))
-        index = path.read_bytes()
+        index = hub.read_file(name, _INDEX)
     try:
         variant = msgspec.json.decode(index, type=Variant)
     except msgspec.DecodeError as error:
