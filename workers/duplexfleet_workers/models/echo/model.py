@@ -1,7 +1,7 @@
 """A diagnostic with no weights: it returns each input, so that only the fleet is measured."""
 
-from duplexfleet.errors import SetupError
 from duplexfleet.events import Audio, Input, Text
+from duplexfleet_workers.models.checks import refuse_adapter
 from duplexfleet_workers.runtime.response import Response
 from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
@@ -35,8 +35,7 @@ class EchoModel(Model):
 
     @classmethod
     def check(cls, settings: ModelSettings) -> None:
-        if settings.adapter is not None:
-            raise SetupError(f"--adapter {settings.adapter} is no model class; echo has no hooks")
+        refuse_adapter("echo", settings)
 
     async def open(self, session: Session) -> Adapter:
         return EchoAdapter(session)

@@ -1,16 +1,12 @@
 """The lockstep kind's entry point. It imports none of its extra until it loads weights."""
 
-import importlib.util
-
-from duplexfleet.errors import MissingExtraError, SetupError
 from duplexfleet.lockstep import LockstepSetup
+from duplexfleet_workers.models.checks import refuse_adapter, require_extra
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
-
-_EXTRA = "huggingface_hub", "safetensors", "sentencepiece", "torch"
 
 
 class LockstepModel(Model):
@@ -37,12 +33,8 @@ class LockstepModel(Model):
 
     @classmethod
     def check(cls, settings: ModelSettings) -> None:
-        if not all(map(importlib.util.find_spec, _EXTRA)):
-            raise MissingExtraError("lockstep")
-        if settings.adapter is not None:
-            raise SetupError(
-                f"--adapter {settings.adapter} is no model class; lockstep has no hooks"
-            )
+        require_extra("lockstep", "huggingface_hub", "safetensors", "sentencepiece", "torch")
+        refuse_adapter("lockstep", settings)
 
     def is_overloaded(self) -> bool:
         return self._ticker.is_late

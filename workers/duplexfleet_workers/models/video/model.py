@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING
 
-from duplexfleet.errors import FleetError, MissingExtraError, SetupError
+from duplexfleet.errors import FleetError
 from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.checks import adapter_class, require_extra
 from duplexfleet_workers.models.video.settings import PREVIEW, VideoSettings
 from duplexfleet_workers.models.video.turns import Turns
 from duplexfleet_workers.runtime.batching import ModelThread
-from duplexfleet_workers.runtime.plugins import import_adapter
 from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
@@ -45,8 +45,8 @@ class VideoModel(Model):
     def check(cls, settings: ModelSettings) -> None:
         if settings.adapter is not None:
             _plug_in(settings.adapter)
-        elif settings.model not in (None, PREVIEW) and not _has_extra():
-            raise MissingExtraError("video")
+        elif settings.model not in (None, PREVIEW):
+            require_extra("video", *_EXTRA)
 
     async def warm_up(self) -> None:
         """One chunk, as small and in as few steps as the pipeline allows."""
@@ -81,17 +81,10 @@ class VideoModel(Model):
         )
 
 
-def _has_extra() -> bool:
-    return all(map(importlib.util.find_spec, _EXTRA))
-
-
 def _plug_in(path: str) -> type[VideoPipeline]:
     from duplexfleet_workers.models.video.pipeline import VideoPipeline
 
-    target = import_adapter(path)
-    if not (isinstance(target, type) and issubclass(target, VideoPipeline)):
-        raise SetupError(f"--adapter {path} is neither a model class nor a VideoPipeline class")
-    return target
+    return adapter_class(path, VideoPipeline)
 
 
 def _pipeline_type(settings: VideoSettings) -> type[VideoPipeline]:
@@ -101,8 +94,7 @@ def _pipeline_type(settings: VideoSettings) -> type[VideoPipeline]:
         from duplexfleet_workers.models.video.preview import PreviewPipeline
 
         return PreviewPipeline
-    if not _has_extra():
-        raise MissingExtraError("video")
+    require_extra("video", *_EXTRA)
     from duplexfleet_workers.models.video.helios.pipeline import HeliosVideoPipeline
 
     return HeliosVideoPipeline

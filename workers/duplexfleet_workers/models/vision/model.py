@@ -1,9 +1,9 @@
 """The vision kind's entry point. Every worker imports it for its flags, so the rest waits."""
 
-import importlib.util
 import shutil
 
-from duplexfleet.errors import MissingExtraError, SetupError
+from duplexfleet.errors import SetupError
+from duplexfleet_workers.models.checks import require_extra
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.vision.viewer import Backend
 from duplexfleet_workers.runtime.batching import ModelThread
@@ -44,8 +44,7 @@ class VisionModel(Model):
         assert isinstance(settings, VisionSettings)
         if settings.adapter is not None:
             return
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise MissingExtraError("vision")
+        require_extra("vision", "torch", "transformers")
         if settings.video_backend == "codec" and shutil.which("cv-preinfer") is None:
             raise SetupError(
                 "--video-backend codec needs cv-preinfer on PATH: "

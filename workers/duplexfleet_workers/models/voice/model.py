@@ -1,12 +1,10 @@
 """The voice kind's entry point. Every worker imports it for its flags, so the rest waits."""
 
-import importlib.util
-
 from duplexfleet.conversation import TRANSCRIBE, Setup
-from duplexfleet.errors import MissingExtraError, SetupError
+from duplexfleet.errors import SetupError
+from duplexfleet_workers.models.checks import adapter_class, require_extra
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.batching import ModelThread
-from duplexfleet_workers.runtime.plugins import import_adapter
 from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
@@ -34,16 +32,13 @@ class VoiceModel(Model):
     @classmethod
     def check(cls, settings: ModelSettings) -> None:
         assert isinstance(settings, VoiceSettings)
-        if not all(map(importlib.util.find_spec, _EXTRA)):
-            raise MissingExtraError("voice")
+        require_extra("voice", *_EXTRA)
         if settings.max_new_tokens >= settings.context_tokens:
             raise SetupError("--max-new-tokens leaves no room in --context-tokens for a prompt")
         if settings.adapter is not None:
             from duplexfleet_workers.models.voice.replies.seam import ReplyModel
 
-            target = import_adapter(settings.adapter)
-            if not (isinstance(target, type) and issubclass(target, ReplyModel)):
-                raise SetupError(f"--adapter {settings.adapter} is no Model or ReplyModel class")
+            adapter_class(settings.adapter, ReplyModel)
 
     async def warm_up(self) -> None:
         await self.stages.recognizer.warm_up()
