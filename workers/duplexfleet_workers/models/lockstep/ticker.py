@@ -6,16 +6,15 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, TypeVar
 
 from duplexfleet.media.audio import Samples
+from duplexfleet_workers.models.errands import Errands
 from duplexfleet_workers.models.lockstep.engine.calls import Frame, Past, Priming, Sampling
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.line import Line
 from duplexfleet_workers.models.lockstep.trail import Trail
 from duplexfleet_workers.runtime.batching import Batcher, ModelThread
 
-T = TypeVar("T")
 _Heard = dict[int, Samples]  # By row.
 
 _BEHIND_FRAMES = 4  # With a live call this far behind, prefill gives way,
@@ -31,8 +30,7 @@ class Ticker:
     def __init__(self, engine: Engine, thread: ModelThread, max_tick_s: float) -> None:
         self._engine = engine
         self._max_tick_s = max_tick_s
-        self._steps: Batcher[Callable[[], Any], Any] = thread.mapper(_call_each, max_batch=1)
-        self._steps.rows_of = lambda _: 0
+        self._on_thread = Errands(thread, is_in_metrics=False).run
         self._ticks: Batcher[_Heard, dict[int, Frame]] = thread.mapper(self._tick_each, max_batch=1)
         self._ticks.rows_of = lambda jobs: len(jobs[0])
         self._lines: dict[int, Line] = {}
@@ -61,7 +59,7 @@ class Ticker:
             self._change(line, functools.partial(self._engine.stop, line.row))
 
     async def codec_state(self, line: Line) -> bytes:
-        return await self._on_thread(functools.partial(self._engine.codec_state, line.row))
+        return await self._on_thread(self._engine.codec_state, line.row)
 
     async def run(self) -> None:
         """A tick waits for nobody: it takes the frames that came during the one before."""
@@ -137,11 +135,3 @@ class Ticker:
         self._failures += not isinstance(error, ValueError)  # That one is about a call's arguments.
         if self._failures >= _MAX_FAILURES_IN_A_ROW:
             raise RuntimeError("the engine keeps failing, as after an error on a GPU") from error
-
-    async def _on_thread(self, work: Callable[[], T]) -> T:
-        result: T = await self._steps.call(work)
-        return result
-
-
-def _call_each(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    return [job() for job in jobs]

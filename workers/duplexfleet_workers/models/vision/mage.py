@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -17,6 +16,7 @@ from duplexfleet.events import Content, Visual
 from duplexfleet.media.clips import open_clip
 from duplexfleet.media.encoding import encode_mp4
 from duplexfleet.media.pictures import decode_picture
+from duplexfleet_workers.models.errands import Errands
 from duplexfleet_workers.models.text.speaker import Speaker
 from duplexfleet_workers.models.vision.mage_network import MIN_CODEC_FRAMES, MageNetwork, Segment
 from duplexfleet_workers.models.vision.settings import VisionSettings
@@ -63,7 +63,7 @@ class MageBackend(Backend):
         self.settings = settings
         self.speaker = Speaker(network.decoder, network.vocabulary, thread, settings.max_new_tokens)
         # One clip is thousands of patches, which fills a GPU by itself.
-        self._calls = thread.mapper(_call_each, max_batch=1)
+        self.on_thread = Errands(thread).run
 
     async def warm_up(self) -> None:
         """Also proves that our short cut through the gate agrees with the checkpoint's own way."""
@@ -88,9 +88,6 @@ class MageBackend(Backend):
     async def open(self, session: Session) -> Viewer[MageWindow]:
         return MageViewer(session, self)
 
-    async def on_thread(self, function: Callable[..., Any], *args: object) -> Any:
-        return await self._calls.call(lambda: function(*args))
-
     def read(self, source: bytes | Image.Image) -> Segment:
         sampling = self.settings.num_frames, self.settings.target_fps
         if isinstance(source, Image.Image):
@@ -111,10 +108,6 @@ class MageBackend(Backend):
             if by_codec:
                 return self.network.read_codec(path)
             return self.network.read_frames(str(path), *sampling)
-
-
-def _call_each(calls: Sequence[Callable[[], Any]]) -> list[Any]:
-    return [call() for call in calls]
 
 
 def _checked_source(visual: Visual) -> bytes | Image.Image:

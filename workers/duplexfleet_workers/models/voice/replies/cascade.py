@@ -1,18 +1,16 @@
 """A model that only writes, with a voice that speaks each clause while the next is written."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 
 from duplexfleet.events import Text
-from duplexfleet.media.audio import Samples
+from duplexfleet_workers.models.errands import Errands
 from duplexfleet_workers.models.voice.replies.clauses import Clauses, speakable
-from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, Breath, Voice
+from duplexfleet_workers.models.voice.replies.piper import RATE_HZ, Voice
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.seam import AudioSpec, Meter, Piece, ReplyModel
 from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
-
-_Line = tuple[Voice, Breath, float]  # With its speed.
 
 
 class Cascade(ReplyModel):
@@ -30,7 +28,7 @@ class Cascade(ReplyModel):
         self.voices = tuple(self._voices)
         if len({voice.language for voice in voices}) == 1:
             self.language = voices[0].language
-        self._synthesiser = thread.mapper(_speak_lines, max_batch=1) if thread else None
+        self._errands = Errands(thread) if thread else None
 
     async def warm_up(self) -> None:
         await self._writer.warm_up()
@@ -40,6 +38,7 @@ class Cascade(ReplyModel):
     ) -> AsyncGenerator[Piece, None]:
         setup, clauses = prompt.setup, Clauses()
         voice, speed = self._voices[setup.voice], setup.speed
+        run = self._errands.run if self._errands else session.run_blocking
         async with contextlib.aclosing(self._writer.reply(session, prompt, meter)) as pieces:
             while True:
                 piece = await anext(pieces, None)
@@ -47,10 +46,9 @@ class Cascade(ReplyModel):
                 for clause in clauses.flush() if text is None else clauses.feed(text):
                     # The text goes just ahead of its audio, which tells where each word lies.
                     yield Text(clause)
-                    for breath in await session.run_blocking(
-                        voice.breaths, speakable(clause), speed
-                    ):
-                        yield await self._speak(session, (voice, breath, speed))
+                    breaths = await session.run_blocking(voice.breaths, speakable(clause), speed)
+                    for breath in breaths:
+                        yield await run(voice.speak, breath, speed)
                 if piece is None:
                     return
                 if text is None:
@@ -61,12 +59,3 @@ class Cascade(ReplyModel):
 
     async def forget(self, session: Session) -> None:
         await self._writer.forget(session)
-
-    async def _speak(self, session: Session, line: _Line) -> Samples:
-        if self._synthesiser is None:
-            return (await session.run_blocking(_speak_lines, [line]))[0]
-        return await self._synthesiser.call(line)
-
-
-def _speak_lines(lines: Sequence[_Line]) -> list[Samples]:
-    return [voice.speak(breath, speed) for voice, breath, speed in lines]
