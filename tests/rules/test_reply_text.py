@@ -136,7 +136,8 @@ def test_a_text_that_ran_ahead_of_its_audio_was_not_heard_early():
 
 
 def test_a_conversation_is_bounded_and_its_instructions_go_last():
-    history = History([Entry(Message("rules", "system", "Be kind."))])
+    history = History()
+    history.insert(Entry(Message("rules", "system", "Be kind.")))
     dropped = [history.insert(Entry(Message(str(n), "user"))) for n in range(MAX_ITEMS)]
     assert dropped[-2:] == [[], ["0"]]
     for name in "abc":

@@ -419,13 +419,9 @@ async def test_old_turns_roll_off_and_what_cannot_be_served_is_refused(folder, s
         answer = await line.answer(prompt)
         kept = chat(("system", "Be kind."), ("user", "x" * 30))
         assert stock.tokenizer.decode(answer.prompt_tokens) == kept
-        for prompt, code in (
-            (asking(spoken("a"), recordings={"a": noise(7)}), Code.LIMIT_EXCEEDED),
-            (asking("Hello?", voice="nobody"), Code.INVALID_EVENT),
-        ):
-            with pytest.raises(FleetError) as refusal:
-                await line.answer(prompt)
-            assert refusal.value.code == code
+        with pytest.raises(FleetError) as refusal:
+            await line.answer(asking(spoken("a"), recordings={"a": noise(7)}))
+        assert refusal.value.code == Code.LIMIT_EXCEEDED
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -64,7 +64,7 @@ async def remote(url, **settings):
         await model.warm_up()
         yield model
     finally:
-        await model.close()
+        await model._client.aclose()
 
 
 async def pieces_of(model, asked=None, meter=None):

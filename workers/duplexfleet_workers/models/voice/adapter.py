@@ -196,8 +196,7 @@ class VoiceAdapter(Adapter):
     def _add_turn(self, turn: Turn, text: str = "") -> None:
         if turn.stopped:
             self._session.announce(turn.stopped)
-        last_id = self._history.entries[-1].item.id if self._history.entries else None
-        self._session.announce(events.Committed(turn.item_id, last_id))
+        self._session.announce(events.Committed(turn.item_id, self._history.last_id))
         self._editor.add(Message(turn.item_id, "user", text, Speech()), turn.pcm)
         self._quiet_since_ms = self._listener.now_ms
 

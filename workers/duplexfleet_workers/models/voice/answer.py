@@ -52,7 +52,7 @@ class Answer(Reporter):
         self._on_end = on_end
         self._index = 0
         # It follows what it answers, even if the caller adds more while it is being made.
-        self._after = history.entries[-1].item.id if history.entries else ""
+        self._after = history.last_id or ""
         self._summary = Summary(
             request.is_aside,
             setup.speaks,

@@ -1,7 +1,5 @@
 """The items of one conversation, as the caller heard them. No I/O here."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from msgspec import Struct
 
@@ -69,10 +67,14 @@ class Entry(Struct, eq=False):
 
 
 class History:
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.entries = list(entries)
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
         self.recordings: dict[str, bytes] = {}  # Of the newest spoken turns, as 16 kHz PCM.
         self.has_lost_last_speech = False  # A move dropped it, and the caller may be playing it.
+
+    @property
+    def last_id(self) -> str | None:
+        return self.entries[-1].item.id if self.entries else None
 
     def find(self, item_id: str) -> Entry | None:
         return next((entry for entry in reversed(self.entries) if entry.item.id == item_id), None)

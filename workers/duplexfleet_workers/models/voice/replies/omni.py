@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from duplexfleet.conversation import Item, Message, ToolCall
-from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Text
 from duplexfleet_workers.models.voice.replies.omni_network import (
     OmniNetwork,
@@ -57,7 +56,8 @@ class OmniModel(ReplyModel):
     async def reply(
         self, session: Session, prompt: Prompt, meter: Meter
     ) -> AsyncGenerator[Piece, None]:
-        voice = self._voice(prompt)
+        speaks = prompt.setup.speaks and self.voices
+        voice = (prompt.setup.voice or self.voices[0]) if speaks else None
         question = await session.run_blocking(self._question, prompt)
         meter.input_tokens = len(question.tokens)
         meter.input_audio_tokens = int(question.is_audio.sum())
@@ -77,15 +77,6 @@ class OmniModel(ReplyModel):
                     meter.output_audio_tokens += 1
                 if step.waveform is not None:
                     yield step.waveform
-
-    def _voice(self, prompt: Prompt) -> str | None:
-        if not (prompt.setup.speaks and self.voices):
-            return None
-        voice = prompt.setup.voice or self.voices[0]
-        if voice not in self.voices:
-            message = f"the voice must be one of {', '.join(self.voices)}"
-            raise FleetError(Code.INVALID_EVENT, message, "voice")
-        return voice
 
     def _question(self, prompt: Prompt) -> Question:
         network, instructions = self._network, prompt.setup.instructions

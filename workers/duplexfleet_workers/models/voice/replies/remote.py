@@ -78,10 +78,6 @@ class RemoteModel(ReplyModel):
             log.warning("session %s: %s", session.id, message, extra={"detail": detail})
             raise FleetError(Code.RESPONSE_FAILED, message) from None
 
-    async def close(self) -> None:
-        """Drop the idle connections."""
-        await self._client.aclose()
-
     async def _answer(self, prompt: Prompt, meter: Meter) -> AsyncGenerator[Piece, None]:
         body = _request_body(self.id, prompt, self._server.context_tokens)
         used_ids = [item.call_id for item in prompt.items if isinstance(item, ToolCall)]
