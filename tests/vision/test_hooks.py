@@ -155,7 +155,7 @@ async def test_frames_at_twice_the_models_pace_for_minutes_keep_memory_flat(monk
 
 
 async def test_a_hook_that_hangs_times_out_and_takes_only_its_share_of_threads(monkeypatch):
-    monkeypatch.setattr("duplexfleet_workers.models.vision.hooks.HOOK_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("duplexfleet_workers.models.vision.hook_backend.HOOK_TIMEOUT_S", 0.05)
     may_return, calls = threading.Event(), []
     async with hooked(generate=lambda *_: calls.append(1) or may_return.wait()) as session:
         try:

@@ -22,7 +22,7 @@ class VisionModel(Model):
         self._adapter_type = VisionAdapter  # Imported now, and not on the event loop.
         self._backend: Backend
         if settings.adapter is not None:
-            from duplexfleet_workers.models.vision.hooks import HookBackend
+            from duplexfleet_workers.models.vision.hook_backend import HookBackend
 
             hooks, model_id = import_adapter(settings.adapter), settings.model or settings.adapter
             self._backend = HookBackend(hooks, model_id, settings.window_size)
