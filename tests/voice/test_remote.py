@@ -20,11 +20,8 @@ from duplexfleet.events import CallDelta, Text
 from duplexfleet.tasks import stop
 from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.remote import RemoteModel
-from duplexfleet_workers.models.voice.replies.remote_stream import (
-    MAX_CALLS,
-    MAX_EVENT_BYTES,
-    ReplyParser,
-)
+from duplexfleet_workers.models.voice.replies.remote_calls import MAX_CALLS
+from duplexfleet_workers.models.voice.replies.remote_stream import MAX_EVENT_BYTES, ReplyParser
 from duplexfleet_workers.models.voice.replies.seam import Meter
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from tests.support.llm_servers import (

@@ -8,7 +8,12 @@ from typing import Any
 from duplexfleet.conversation import Item, Message
 from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.replies import tool_talk
-from duplexfleet_workers.models.voice.replies.prompt import Prompt, chat_messages, text_of
+from duplexfleet_workers.models.voice.replies.prompt import (
+    Prompt,
+    chat_messages,
+    chat_tool,
+    text_of,
+)
 
 _MESSAGE_FRAME_TOKENS, _TOOL_FRAME_TOKENS = 8, 32
 _REMEMBERED_COUNTS = 65_536
@@ -48,7 +53,8 @@ class ChatTemplate:
         return frame + count
 
     def _render(self, prompt: Prompt, items: Sequence[Item]) -> list[int]:
-        given = chat_messages(prompt.setup.instructions, items), tool_talk.described(prompt.tools)
+        declared = [chat_tool(tool, json.loads(tool.parameters_json)) for tool in prompt.tools]
+        given = chat_messages(prompt.setup.instructions, items), declared
         messages, tools = json.loads(self._defused(json.dumps(given, ensure_ascii=False)))
         if not self.knows_tools:
             messages = tool_talk.with_calls_retold(messages)

@@ -101,6 +101,12 @@ def _with_late_calls_moved(items: Sequence[Item]) -> list[Item]:
     return [item for at, item in enumerate(moved) if at not in left]
 
 
+def chat_tool(tool: Tool, parameters: object) -> dict[str, Any]:
+    """In the form of OpenAI's chat API. `parameters` is its schema, parsed or raw."""
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 def chat_messages(instructions: str, items: Sequence[Item]) -> list[ChatMessage]:
     """In the form of OpenAI's chat API, and within the rules that chat templates enforce.
 

@@ -3,21 +3,25 @@
 import asyncio
 import contextlib
 import logging
-import math
-import string
 from collections.abc import AsyncGenerator
-from typing import Any
 
 import httpx
-from msgspec import Raw, json
+from msgspec import json
 
-from duplexfleet.conversation import Item, Message, Setup, Tool, ToolCall
+from duplexfleet.conversation import Message, Setup, ToolCall
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB
 from duplexfleet.tasks import see_through
-from duplexfleet_workers.models.voice.replies.prompt import Prompt, chat_messages, text_of
-from duplexfleet_workers.models.voice.replies.remote_server import Server, broken, refusal, silence
-from duplexfleet_workers.models.voice.replies.remote_stream import ReplyParser, ServerError
+from duplexfleet_workers.models.voice.replies.prompt import Prompt
+from duplexfleet_workers.models.voice.replies.remote_errors import (
+    ServerError,
+    broken,
+    refusal,
+    silence,
+)
+from duplexfleet_workers.models.voice.replies.remote_request import request_body
+from duplexfleet_workers.models.voice.replies.remote_server import Server
+from duplexfleet_workers.models.voice.replies.remote_stream import ReplyParser
 from duplexfleet_workers.models.voice.replies.seam import Meter, Piece, ReplyModel
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.session import Session
@@ -30,13 +34,6 @@ _IDLE_CONNECTIONS = 32
 _IDLE_S = 30.0
 _TAIL_S = 1.0  # How long to wait for what is merely useful: the usage, or an error's body.
 _MAX_ERROR_BYTES = 4 * KIB
-
-# What a chat template adds.
-_PROMPT_TOKENS = 32
-_MESSAGE_TOKENS = 6
-_TOOL_USE_TOKENS = 128
-_CALL_TOKENS = 24
-_SYMBOLS = (string.digits + string.punctuation).encode()
 
 
 class RemoteModel(ReplyModel):
@@ -79,7 +76,7 @@ class RemoteModel(ReplyModel):
             raise FleetError(Code.RESPONSE_FAILED, message) from None
 
     async def _answer(self, prompt: Prompt, meter: Meter) -> AsyncGenerator[Piece, None]:
-        body = _request_body(self.id, prompt, self._server.context_tokens)
+        body = request_body(self.id, prompt, self._server.context_tokens)
         used_ids = [item.call_id for item in prompt.items if isinstance(item, ToolCall)]
         max_calls = None if prompt.setup.parallel_tool_calls else 1  # Not every server obeys.
         parser = ReplyParser(meter, body["max_tokens"], max_calls, used_ids)
@@ -177,46 +174,3 @@ async def _start_of(response: httpx.Response) -> bytes:
                 if len(body := body + data) > _MAX_ERROR_BYTES:
                     break
     return body
-
-
-def _request_body(model_id: str, prompt: Prompt, context_tokens: int) -> dict[str, Any]:
-    setup = prompt.setup
-    tools = [_declaration(tool) for tool in prompt.tools]
-    room_tokens = context_tokens - _PROMPT_TOKENS - _estimate_tokens(setup.instructions.encode())
-    if tools:
-        room_tokens -= _TOOL_USE_TOKENS + _estimate_tokens(json.encode(tools))
-    # A generous limit on the answer must not crowd out the question.
-    answer_tokens = min(prompt.max_new_tokens, context_tokens // 2)
-    items = prompt.fitted(_item_tokens, room_tokens - answer_tokens)
-    body = {
-        "model": model_id,
-        "messages": chat_messages(setup.instructions, items),
-        "temperature": setup.temperature,
-        "max_tokens": min(prompt.max_new_tokens, room_tokens - sum(map(_item_tokens, items))),
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    if tools:
-        # llama.cpp takes no function's name as the choice. A required tool is the only one sent.
-        choice = "required" if setup.required_tool else setup.tool_choice
-        body |= {"tools": tools, "tool_choice": choice}
-        body["parallel_tool_calls"] = setup.parallel_tool_calls
-    return body
-
-
-def _declaration(tool: Tool) -> dict[str, Any]:
-    parameters = Raw(tool.parameters_json)
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _item_tokens(item: Item) -> int:
-    framing_tokens = _MESSAGE_TOKENS if isinstance(item, Message) else _CALL_TOKENS
-    return framing_tokens + _estimate_tokens(text_of(item).encode())
-
-
-def _estimate_tokens(text: bytes) -> int:
-    """The server's tokenizer is unknown, so this errs high: English has four bytes to a token,
-    but many tokenizers spend a whole one on each digit or mark."""
-    letter_bytes = len(text.translate(None, _SYMBOLS))
-    return math.ceil(letter_bytes / 3) + len(text) - letter_bytes

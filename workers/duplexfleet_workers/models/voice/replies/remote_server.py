@@ -11,11 +11,16 @@ from msgspec import DecodeError, Struct, json
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet.limits import MIB
-from duplexfleet_workers.models.voice.replies.remote_stream import ServerError
+from duplexfleet_workers.models.voice.replies.remote_errors import (
+    REFUSALS,
+    ServerError,
+    broken,
+    refusal,
+    silence,
+)
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _MAX_LIST_BYTES = 16 * MIB
-_REFUSALS = (401, 403)
 
 
 class _Listed(Struct):
@@ -70,7 +75,7 @@ class Server:
 
     def setup_error(self, error: ServerError) -> SetupError:
         cause, status = error.cause, error.status or 0
-        if status in _REFUSALS:
+        if status in REFUSALS:
             advice = "check --llm-api-key" if self._key else "give its key with --llm-api-key"
         else:
             cause += f" ({self.quote(error.detail)})" if error.detail else ""
@@ -132,9 +137,8 @@ class Server:
                 return _Listed(wanted, model.max_model_len)
         if not listed:
             return _Listed(wanted)
-        names = ", ".join(excerpt(model.id, 120) for model in listed[:8]) + ", ..." * (
-            len(listed) > 8
-        )
+        names = ", ".join(excerpt(model.id, 120) for model in listed[:8])
+        names += ", ..." if len(listed) > 8 else ""
         raise SetupError(
             f"the language server at {self._origin} has no model {excerpt(wanted, 120)}: "
             f"leave --model out, or give one of {names}"
@@ -157,18 +161,3 @@ def _trusted_certificates() -> ssl.SSLContext:
         return httpx.create_ssl_context()
     except OSError:
         raise SetupError("no certificates could be read: check SSL_CERT_FILE") from None
-
-
-def refusal(status: int, body: bytes) -> ServerError:
-    what = "refused the worker's credentials" if status in _REFUSALS else "answered with an error"
-    return ServerError(f"{what} (HTTP {status})", body, status)
-
-
-def silence(timeout_s: float) -> ServerError:
-    return ServerError(f"sent nothing for {timeout_s:g} s")
-
-
-def broken(error: httpx.HTTPError) -> ServerError:
-    is_unreached = isinstance(error, httpx.ConnectError)
-    cause = "cannot be reached" if is_unreached else "broke off the connection"
-    return ServerError(cause, (str(error) or type(error).__name__).encode())

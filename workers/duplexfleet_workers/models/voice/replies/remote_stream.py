@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
-from duplexfleet.conversation import new_id
 from duplexfleet.events import CallDelta, Text
 from duplexfleet.limits import KIB, MIB
+from duplexfleet_workers.models.voice.replies.remote_calls import CallPart, Calls
+from duplexfleet_workers.models.voice.replies.remote_errors import ServerError
 from duplexfleet_workers.models.voice.replies.seam import Meter
 
 MAX_EVENT_BYTES = MIB
-MAX_CALLS = 128
 
 _MAX_CHARS_PER_TOKEN = 64  # On average over an answer. More, and the server ignores the limit.
 _FAILED_REASONS = ("abort", "content_filter", "error")
@@ -21,32 +20,11 @@ _THINK_TAGS = ("<think>", "</think>")
 _THINK_TAG = re.compile("(</?think>)")
 
 
-class ServerError(Exception):
-    """`cause` ends a sentence about the server. `detail` is for the log, and never for a caller."""
-
-    def __init__(self, cause: str, detail: bytes = b"", status: int | None = None) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.detail = detail
-        self.status = status
-
-
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-
-
-class _CallPart(Struct):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
 class _Delta(Struct):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_CallPart] | None = None
+    tool_calls: list[CallPart] | None = None
 
 
 class _Choice(Struct):
@@ -90,7 +68,7 @@ class ReplyParser:
         self._max_chars = 4 * KIB + _MAX_CHARS_PER_TOKEN * max_tokens
         self._events = _Events()
         self._words = _Words()
-        self._calls = _Calls(max_calls, used_ids)
+        self._calls = Calls(max_calls, used_ids)
         self._held_text = ""  # It would interrupt a call.
 
     def feed(self, data: bytes) -> Iterator[Text | CallDelta]:
@@ -126,9 +104,9 @@ class ReplyParser:
         yield from pieces
 
     def _extend(self, delta: _Delta) -> Iterator[Text | CallDelta]:
-        parts = [(part, *_name_and_arguments(part)) for part in delta.tool_calls or ()]
+        parts = delta.tool_calls or ()
         chars = len(delta.content or "") + len(delta.reasoning or delta.reasoning_content or "")
-        chars += sum(len(name) + len(arguments) for _, name, arguments in parts)
+        chars += sum(len(part.name) + len(part.arguments) for part in parts)
         self.output_chars += chars
         self._meter.output_tokens += bool(chars)  # Servers send about one token to a chunk.
         if self.output_chars > self._max_chars:
@@ -138,8 +116,8 @@ class ReplyParser:
                 self._held_text += text
             else:
                 yield Text(text)
-        for part, name, arguments in parts:
-            yield from self._calls.feed(part, name, arguments)
+        for part in parts:
+            yield from self._calls.feed(part)
 
     def _finish(self, reason: str) -> Iterator[Text | CallDelta]:
         if reason in _FAILED_REASONS:
@@ -149,13 +127,6 @@ class ReplyParser:
         if (text := self._held_text + self._words.feed("", is_last=True)).strip():
             yield Text(text)
         self.is_finished = True
-
-
-def _name_and_arguments(part: _CallPart) -> tuple[str, str]:
-    function = part.function or _Function()
-    if isinstance(function.arguments, dict):
-        return function.name or "", json.encode(function.arguments).decode()
-    return function.name or "", function.arguments or ""
 
 
 class _Events:
@@ -218,63 +189,3 @@ class _Words:
         spoken = spoken if self._has_begun else spoken.lstrip()
         self._has_begun |= bool(spoken)
         return spoken
-
-
-@dataclass
-class _Call:
-    id: str
-    server_id: str | None
-    name: str = ""
-    unsent: str = ""
-    has_arguments: bool = False  # From then on, its name is whole.
-
-
-class _Calls:
-    """The first call streams. The others wait for the end, as a server may interleave them."""
-
-    def __init__(self, max_calls: int | None, used_ids: Iterable[str]) -> None:
-        self.has_begun = False
-        self._max_calls = max_calls
-        self._used_ids = set(used_ids)
-        self._calls: list[_Call] = []
-        self._by_index: dict[int | None, _Call] = {}
-
-    def feed(self, part: _CallPart, name: str, arguments: str) -> Iterator[CallDelta]:
-        call = self._by_index.get(part.index)
-        if call is None or (name and _is_another(call, part, name)):
-            call = self._by_index[part.index] = self._begin(part.id)
-        if name != call.name:  # Some servers repeat it in every chunk.
-            call.name += name
-        call.unsent += arguments
-        call.has_arguments |= bool(arguments)
-        if call is self._calls[0] and call.name and call.unsent:
-            self.has_begun = True
-            unsent, call.unsent = call.unsent, ""
-            yield CallDelta(call.id, call.name, unsent)
-
-    def finish(self, is_cut_short: bool) -> Iterator[CallDelta]:
-        for call in self._calls[: self._max_calls]:
-            if is_cut_short and not call.has_arguments:  # Its name may be cut too.
-                continue
-            if not call.name:
-                raise ServerError("called a tool without naming it")
-            if call.unsent or not call.has_arguments:
-                yield CallDelta(call.id, call.name, call.unsent or "{}")
-
-    def _begin(self, server_id: str | None) -> _Call:
-        if len(self._calls) == MAX_CALLS:
-            raise ServerError(f"made over {MAX_CALLS} tool calls in one answer")
-        # Some servers count from `call_0` in every answer, but results are matched by id.
-        call_id = server_id or ""
-        if not 0 < len(call_id) <= 64 or call_id in self._used_ids:
-            call_id = new_id("call")
-        self._used_ids.add(call_id)
-        self._calls.append(_Call(call_id, server_id))
-        return self._calls[-1]
-
-
-def _is_another(call: _Call, part: _CallPart, name: str) -> bool:
-    """Whether a named part begins a call. Some servers give every call the same index, or none."""
-    if part.id and call.server_id:
-        return part.id != call.server_id or (call.has_arguments and name != call.name)
-    return call.has_arguments and bool(call.name) and (name != call.name or part.index is None)

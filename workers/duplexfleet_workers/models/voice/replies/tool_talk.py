@@ -5,7 +5,6 @@ trained on, whether or not its own template knows of tools.
 """
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from duplexfleet.conversation import Tool
@@ -16,20 +15,6 @@ BEFORE_NAME = CALL_BEGINS + '\n{"name":'
 BEFORE_ARGUMENTS = ', "arguments":'
 CALL_ENDS = "}\n</tool_call>"
 TAGS = CALL_BEGINS, "</tool_call>", "<tool_response>", "</tool_response>"
-
-
-def described(tools: Sequence[Tool]) -> list[dict[str, Any]]:
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": json.loads(tool.parameters_json),
-            },
-        }
-        for tool in tools
-    ]
 
 
 def as_plain_chat(messages: list[ChatMessage], tools: list[dict[str, Any]]) -> list[ChatMessage]:
