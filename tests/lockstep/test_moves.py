@@ -13,7 +13,7 @@ from duplexfleet.errors import FleetError
 from duplexfleet.formats import PCM_16K
 from duplexfleet.lockstep import FLOAT_24K, FRAME_SAMPLES
 from duplexfleet.media import audio
-from duplexfleet_workers.models.lockstep import adapter
+from duplexfleet_workers.models.lockstep import adapter, pace
 from duplexfleet_workers.models.lockstep.engine.calls import STREAMS, Frame
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.resampling import MovableResampler
@@ -56,7 +56,7 @@ class Echo:
 
 @pytest.fixture
 async def tiny(monkeypatch):
-    monkeypatch.setattr(adapter, "_LATE_S", 600)
+    monkeypatch.setattr(pace, "_LATE_S", 600)
     async with loaded(LockstepModel, model="random-tiny", device="cpu", slots=2) as model:
         yield model
 
@@ -155,8 +155,9 @@ async def test_an_update_answers_no_frame_that_the_last_worker_has_answered(echo
 
 
 async def test_silence_that_was_fed_takes_the_place_of_no_audio(echo, monkeypatch):
-    monkeypatch.setattr(adapter, "_LATE_S", 0)
+    monkeypatch.setattr(pace, "_LATE_S", 0)
     monkeypatch.setattr(adapter, "FRAME_S", 0.001)
+    monkeypatch.setattr(pace, "FRAME_S", 0.001)
     script = [heard(noise(2)), has_frames(12), heard(noise(3, seed=1)), e.Finish()]
     for seed in range(12):
         output = await moved(echo, script, seed, moves=5, waits=30)
@@ -178,7 +179,7 @@ async def test_a_restored_call_is_primed_and_mute_until_it_runs_and_then_falls_i
         with pytest.raises(FleetError, match="whole number"):
             await old.feed(e.Audio(bytes(400_001)))
         assert old.adapter.checkpoint() == stored.parts
-    monkeypatch.setattr(adapter, "_LATE_S", 0)
+    monkeypatch.setattr(pace, "_LATE_S", 0)
     async with served(echo, stored) as heir:
         assert heir.adapter._line.is_primed
         for _ in range(20):

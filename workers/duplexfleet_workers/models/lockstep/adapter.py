@@ -18,6 +18,7 @@ from duplexfleet_workers.models.lockstep.bundle import Bundle, sampling_of
 from duplexfleet_workers.models.lockstep.engine.calls import Priming
 from duplexfleet_workers.models.lockstep.framing import SILENT_FRAME, Framer
 from duplexfleet_workers.models.lockstep.line import QUEUE_FRAMES, Line
+from duplexfleet_workers.models.lockstep.pace import Pace
 from duplexfleet_workers.models.lockstep.ticker import Ticker
 from duplexfleet_workers.models.lockstep.trail import Trail
 from duplexfleet_workers.models.lockstep.words import Speller
@@ -29,8 +30,7 @@ from duplexfleet_workers.runtime.session import Session
 CHECKPOINT_VERSION = 1
 
 _PROGRESS_S = 1.0
-_LATE_S = 0.5  # With its audio this far overdue, a caller has stopped sending.
-_REPLAY_LATE_S = 5.0  # The same, when audio is known to be on its way again after a move.
+_REPLAY_LATE_S = 5.0  # How long to wait for audio that is on its way again after a move.
 _REPLY_OVER_FRAMES = 25  # The model has no word for the end of a reply: it just says nothing.
 _SMALL_BYTES = 32_768  # Decoding this much is quicker than handing it to a thread.
 
@@ -64,18 +64,17 @@ class LockstepAdapter(Adapter):
         self._bundle = bundle
         self._ticker = ticker
         self._framer = Framer()
+        self._pace = Pace()
         self._response: Response | None = None
         self._running = asyncio.Event()  # Until then, another worker may be serving the caller.
         self._keeping_row = asyncio.Lock()
         self._codec_state: bytes | None = None  # Only while it is paused.
-        self._heard = asyncio.Event()
-        self._heard_until = 0.0  # When the audio so far would end, if it were played.
         self._join(setup, priming, Trail(bundle.engine.history_frames))
 
     async def run(self) -> None:
         self._repeat_silence()
         if self._response is not None or not self._line.is_idle:
-            self._note_heard(0)  # No more audio may come, and the response must end all the same.
+            self._pace.note(0)  # No more audio may come, and the response must end all the same.
         self._running.set()
         await super().run()
 
@@ -127,9 +126,9 @@ class LockstepAdapter(Adapter):
         unheard = np.concatenate([*line.unanswered, self._framer.rest])
         # Not clipped, as `audio.encode` would: resampling may overshoot.
         parts = {"state": msgspec.msgpack.encode(state), "input": unheard.astype("<f4").tobytes()}
-        return (
-            parts | line.trail.parts() | ({"codec": self._codec_state} if self._codec_state else {})
-        )
+        if self._codec_state:
+            parts["codec"] = self._codec_state
+        return parts | line.trail.parts()
 
     async def restore(self, checkpoint: Checkpoint) -> None:
         state = read_versioned(checkpoint["state"], _State, CHECKPOINT_VERSION)
@@ -204,16 +203,10 @@ class LockstepAdapter(Adapter):
     def _queue(self, frames: list[Samples]) -> None:
         self._repeat_silence()
         self._note_feeding_silence(False)
-        self._note_heard(len(frames))
+        self._pace.note(len(frames))
         repeats = self._repeats
         if dropped := sum(self._line.offer(frame, repeats) for frame in frames):
             self._session.report_dropped("audio", dropped)
-
-    def _note_heard(self, frames: int) -> None:
-        self._heard.set()
-        now = monotonic()
-        ahead_s = max(self._heard_until - now, 0) + frames * FRAME_S
-        self._heard_until = now + min(ahead_s, QUEUE_FRAMES * FRAME_S)
 
     def _note_feeding_silence(self, is_feeding: bool) -> None:
         """The clock decides where silence begins and ends, and no replay of the input can tell."""
@@ -244,15 +237,10 @@ class LockstepAdapter(Adapter):
             if not line.unwanted_answers:
                 await self._send(line.answers[0].audio, spell(line.answers[0].text_token))
                 self._unspelt = spell.unspelt
-                self._session.report_late(int(self._is_late(line)))
+                if line.is_live and not self._is_feeding_silence:
+                    is_late = self._pace.is_late(len(line.taken) + len(line.waiting))
+                    self._session.report_late(int(is_late))
             line.delivered()
-
-    def _is_late(self, line: Line) -> bool:
-        """A frame may wait out one tick, and take another. This is about the oldest."""
-        if not line.is_live or self._is_feeding_silence:
-            return False
-        heard_at = self._heard_until - (len(line.taken) + len(line.waiting)) * FRAME_S
-        return monotonic() - heard_at > 2 * FRAME_S
 
     async def _send(self, samples: Samples, text: str) -> None:
         if self._response is None or not self._response.is_open:
@@ -266,30 +254,28 @@ class LockstepAdapter(Adapter):
     async def _end_replies(self, line: Line) -> None:
         """End the response once the caller has stopped sending, so that the call can fall idle."""
         await self._running.wait()
+        heard = self._pace.heard
         while True:
-            await self._heard.wait()
-            while (early_s := self._heard_until + _LATE_S - monotonic()) > 0:
-                await asyncio.sleep(early_s)
-            self._heard.clear()
-            await line.until(lambda: line.is_idle or self._heard.is_set())
+            await self._pace.stopped()
+            await line.until(lambda: line.is_idle or heard.is_set())
             if self._repeats:
-                await wait_up_to(self._heard, _REPLAY_LATE_S)
+                await wait_up_to(heard, _REPLAY_LATE_S)
             if line.is_live:
                 await self._let_reply_finish(line)
-            if not self._heard.is_set():
+            if not heard.is_set():
                 self._end_response()
 
     async def _let_reply_finish(self, line: Line) -> None:
         """The model moves only when it is fed, so a caller who stops sending would cut it off."""
-        due_at = monotonic()
+        heard, due_at = self._pace.heard, monotonic()
         for _ in range(round(self._bundle.settings.finish_timeout_s / FRAME_S)):
-            if self._heard.is_set() or self._wordless_frames >= _REPLY_OVER_FRAMES:
+            if heard.is_set() or self._wordless_frames >= _REPLY_OVER_FRAMES:
                 return
             self._note_feeding_silence(True)
             line.offer(SILENT_FRAME)
-            await line.until(lambda: line.is_idle or self._heard.is_set())
+            await line.until(lambda: line.is_idle or heard.is_set())
             due_at += FRAME_S
-            await wait_up_to(self._heard, due_at - monotonic())
+            await wait_up_to(heard, due_at - monotonic())
 
     def _end_response(self) -> None:
         if self._response is not None:
