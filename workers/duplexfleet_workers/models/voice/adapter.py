@@ -1,9 +1,6 @@
 """A conversation: the same rules for every protocol and every model."""
 
-import hashlib
-
 import msgspec
-from msgspec.structs import replace
 
 from duplexfleet import events
 from duplexfleet.conversation import Change, Message, Setup, Speech
@@ -11,8 +8,9 @@ from duplexfleet.errors import FleetError
 from duplexfleet.events import Respond
 from duplexfleet_workers.models.voice.answer import Answer
 from duplexfleet_workers.models.voice.editor import Editor
-from duplexfleet_workers.models.voice.hearing.listener import Listener, ListenerState, Turn
-from duplexfleet_workers.models.voice.hearing.scribe import Scribe, Utterance
+from duplexfleet_workers.models.voice.hearing import stored
+from duplexfleet_workers.models.voice.hearing.listener import Listener, Turn
+from duplexfleet_workers.models.voice.hearing.scribe import Scribe
 from duplexfleet_workers.models.voice.history import Entry, History
 from duplexfleet_workers.models.voice.responder import Responder
 from duplexfleet_workers.models.voice.stages import Stages
@@ -32,19 +30,6 @@ class _State(msgspec.Struct):
     quiet_since_ms: int
     has_lost_last_speech: bool = False
     recorded: list[str] = []  # The ids of items.
-
-
-class _Hearing(msgspec.Struct):
-    """Without its audio, which has parts of its own so that it is written once."""
-
-    listener: ListenerState
-    utterances: list[Utterance]
-    language: str = ""
-
-
-def _part(kind: str, item_id: str) -> str:
-    """Callers choose ids, so they are kept out of names."""
-    return f"{kind}-{hashlib.blake2s(item_id.encode(), digest_size=10).hexdigest()}"
 
 
 class VoiceAdapter(Adapter):
@@ -114,7 +99,8 @@ class VoiceAdapter(Adapter):
         answers, history = self._responder.answers, self._history
         unfinished = [entry for answer in answers for entry in answer.entries[-1:]]
         # Recordings are large, and only a model that listens answers differently without them.
-        recordings = history.recordings if self._stages.replier.listens else {}
+        listens = self._stages.replier.listens
+        recordings = history.recordings if listens else {}
         state = _State(
             CHECKPOINT_VERSION,
             self.setup,
@@ -127,8 +113,8 @@ class VoiceAdapter(Adapter):
         items = [entry for entry in history.entries if entry not in unfinished]
         return (
             {"state": msgspec.msgpack.encode(state), "items": msgspec.msgpack.encode(items)}
-            | {_part("recording", item_id): pcm for item_id, pcm in recordings.items()}
-            | self._hearing_parts()
+            | {stored.part_name("recording", item_id): pcm for item_id, pcm in recordings.items()}
+            | stored.parts_of(self._listener, self._scribe, self.setup, listens)
         )
 
     async def restore(self, checkpoint: Checkpoint) -> None:
@@ -138,35 +124,12 @@ class VoiceAdapter(Adapter):
         self._history.entries = msgspec.msgpack.decode(checkpoint["items"], type=list[Entry])
         self._history.has_lost_last_speech = state.has_lost_last_speech
         for item_id in state.recorded:
-            self._history.record(item_id, checkpoint[_part("recording", item_id)])
-        self._restore_hearing(checkpoint)
+            self._history.record(item_id, checkpoint[stored.part_name("recording", item_id)])
+        stored.restore(self._listener, self._scribe, checkpoint)
         for request in state.due:
             self._respond_unasked(request)
             self._owes_a_response &= request.is_aside  # It now sees the later turn too.
         self._respond_if_owed()
-
-    def _hearing_parts(self) -> dict[str, bytes]:
-        listener, tape = self._listener.checkpoint(self.setup, self._stages.replier.listens)
-        utterances = [u for u in self._scribe.utterances if not u.is_draft]
-        unrecognised = {
-            _part(f"phrase-{number}", utterance.item_id): phrase.pcm
-            for utterance in utterances
-            for number, phrase in enumerate(utterance.phrases)
-            if phrase.pcm
-        }
-        bare = [replace(u, phrases=[replace(p, pcm=b"") for p in u.phrases]) for u in utterances]
-        hearing = _Hearing(listener, bare, self._scribe.last_language)
-        return {"hearing": msgspec.msgpack.encode(hearing), "tape": tape} | unrecognised
-
-    def _restore_hearing(self, checkpoint: Checkpoint) -> None:
-        hearing = msgspec.msgpack.decode(checkpoint["hearing"], type=_Hearing)
-        self._scribe.last_language = hearing.language
-        for utterance in hearing.utterances:
-            for number, phrase in enumerate(utterance.phrases):
-                phrase.pcm += checkpoint.get(_part(f"phrase-{number}", utterance.item_id), b"")
-            self._scribe.begin(utterance)
-        self._listener.restore(hearing.listener, checkpoint.get("tape", b""))
-        self._scribe.report()
 
     # Hearing.
 
