@@ -56,14 +56,14 @@ class _Window:
 
 async def describe(turn: Turn, spec: Describe) -> Product:
     file, question = await turn.upload(), spec.question.strip()
-    if await turn.decoding.run(turn.decoding.pools.photos, is_picture, file):
+    if await turn.decoding.run("photos", is_picture, file):
         image, warnings = await _photo(turn, file)
         text = await _ask(turn, question, Visual("image", image))
         return Product.of_text(text, model=turn.model, warnings=warnings)
     window_s = spec.window_seconds or (_CLIP_LIMITS.duration_s if question else _WINDOW_S)
     windows, segments = _windows(file, window_s, turn.decoding.check), []
     try:
-        while window := await turn.decoding.run(turn.decoding.pools.video, _next_of, windows):
+        while window := await turn.decoding.run("video", lambda: next(windows, None)):
             span, text = window.span, await _ask(turn, question, Visual("video", window.mp4))
             segments.append(Segment(round(span.start_s, 3), round(span.end_s, 3), text))
             turn.progress = window.progress
@@ -156,10 +156,6 @@ def _windows(
             yield _Window(span, mp4, number / len(spans))
 
 
-def _next_of(windows: Generator[_Window, None, None]) -> _Window | None:
-    return next(windows, None)
-
-
 async def _photo(turn: Turn, file: bytes) -> tuple[bytes, tuple[str, ...]]:
     """A small JPEG, and warnings."""
 
@@ -167,7 +163,7 @@ async def _photo(turn: Turn, file: bytes) -> tuple[bytes, tuple[str, ...]]:
         photo = decode_photo(file, _SHRUNK_PX)
         return encode_jpeg(photo.picture), (_ANIMATED,) if photo.is_animated else ()
 
-    return await turn.decoding.run(turn.decoding.pools.photos, shrink)
+    return await turn.decoding.run("photos", shrink)
 
 
 def _shrunk(picture: Image.Image) -> Image.Image:

@@ -118,10 +118,8 @@ async def _answer_in_lockstep(turn: Turn, spec: Answer) -> Product:
 
 
 async def _upload_in_pieces(turn: Turn, layout: AudioFormat, silence_s: float = 0) -> list[bytes]:
-    file, decoding = await turn.upload(), turn.decoding
-    return await decoding.run(
-        decoding.pools.audio, _pieces, file, layout, silence_s, decoding.check
-    )
+    file = await turn.upload()
+    return await turn.decoding.run("audio", _pieces, file, layout, silence_s, turn.decoding.check)
 
 
 def _pieces(

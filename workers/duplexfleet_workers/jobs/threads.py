@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from threading import Event
-from typing import NamedTuple, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from duplexfleet.tasks import see_through
 
@@ -13,27 +13,24 @@ T = TypeVar("T")
 
 _THREADS_PER_POOL = 2
 
-
-class Pools(NamedTuple):
-    """Apart, so that a photo never waits for an hour of audio."""
-
-    audio: Executor
-    video: Executor
-    photos: Executor
+Pool = Literal["audio", "video", "photos"]  # Apart, so that no photo waits for an hour of audio.
+Pools = dict[Pool, Executor]
 
 
 @contextlib.contextmanager
 def open_pools() -> Iterator[Pools]:
     with contextlib.ExitStack() as stack:
-        pools = (ThreadPoolExecutor(_THREADS_PER_POOL, name) for name in Pools._fields)
-        yield Pools(*map(stack.enter_context, pools))
+        yield {
+            name: stack.enter_context(ThreadPoolExecutor(_THREADS_PER_POOL, name))
+            for name in get_args(Pool)
+        }
 
 
 class Decoding:
     """One turn's use of the pools."""
 
     def __init__(self, pools: Pools) -> None:
-        self.pools = pools
+        self._pools = pools
         self._is_cancelled = Event()
 
     def check(self) -> None:
@@ -41,9 +38,9 @@ class Decoding:
         if self._is_cancelled.is_set():
             raise CancelledError
 
-    async def run(self, pool: Executor, function: Callable[..., T], *args: object) -> T:
+    async def run(self, pool: Pool, function: Callable[..., T], *args: object) -> T:
         """If it is cancelled, it ends once the thread has let go of the work."""
-        work = pool.submit(function, *args)
+        work = self._pools[pool].submit(function, *args)
         outcome = asyncio.wrap_future(work)
         try:
             await asyncio.wait([outcome])
