@@ -3,11 +3,12 @@
 duplexfleet up video --adapter examples.dimmer:Dimmer
 """
 
-from collections.abc import Generator, Sequence
-from typing import Annotated
+from collections.abc import Generator, Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 from PIL import Image
 
 from duplexfleet.video import VideoSetup
@@ -39,7 +40,7 @@ class Screen(api.Clip):
     def __init__(self, width: int, height: int) -> None:
         self._shape = Dimmer.chunk_frames, height, width, 3
 
-    def generate(self, conditions: api.Conditions) -> Generator[None, None, api.Frames]:
+    def generate(self, conditions: Mapping[str, Any]) -> Generator[None, None, NDArray[np.uint8]]:
         yield
         return np.full(self._shape, 255 * conditions["light"], np.uint8)
 

@@ -10,6 +10,8 @@ from msgspec import Struct, structs
 
 from duplexfleet.formats import PCM_24K, AudioFormat
 
+__all__ = ["Message", "Setup", "Tool", "ToolCall", "ToolResult"]
+
 TRANSCRIBE = "transcribe"  # The model id under which every voice worker only transcribes.
 
 

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+__all__ = ["Code", "FleetError", "SetupError"]
+
 
 class Code(StrEnum):
     """Stable error codes. `docs/errors.md` says what a client should do about each."""

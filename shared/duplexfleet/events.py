@@ -13,6 +13,26 @@ from duplexfleet.formats import AudioFormat as AudioFormat
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.video import VideoSetup
 
+__all__ = [
+    "Audio",
+    "CallDelta",
+    "Cancel",
+    "Commit",
+    "Content",
+    "Custom",
+    "Delta",
+    "Error",
+    "Input",
+    "NothingToCancel",
+    "Opened",
+    "PlaybackAck",
+    "Respond",
+    "ResponseEnded",
+    "ResponseStarted",
+    "Text",
+    "Visual",
+]
+
 AnySetup = Setup | LockstepSetup | VideoSetup
 
 

@@ -5,6 +5,8 @@ They travel inside events and checkpoints, so names and defaults are part of the
 
 from duplexfleet.conversation import Notice, Record
 
+__all__ = ["VideoSetup"]
+
 
 class VideoSetup(Record, frozen=True, tag=True):
     """What is `None` is left to the pipeline. With no length, the video goes on until stopped."""

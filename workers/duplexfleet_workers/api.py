@@ -3,7 +3,7 @@
 from duplexfleet_workers.models.video.interaction.camera import CameraHandler, CameraPath
 from duplexfleet_workers.models.video.interaction.handler import Advance, Arrival, Boundary, Handler
 from duplexfleet_workers.models.video.interaction.prompt import PromptHandler
-from duplexfleet_workers.models.video.pipeline import Clip, Conditions, Frames, VideoPipeline
+from duplexfleet_workers.models.video.pipeline import Clip, VideoPipeline
 from duplexfleet_workers.models.vision.hooks import (
     HookSession,
     OutputChunk,
@@ -15,7 +15,7 @@ from duplexfleet_workers.models.voice.replies.prompt import Prompt
 from duplexfleet_workers.models.voice.replies.seam import AudioSpec, Meter, ReplyModel
 from duplexfleet_workers.runtime.batching import Batcher, ModelThread
 from duplexfleet_workers.runtime.response import Response
-from duplexfleet_workers.runtime.seam import Adapter, Checkpoint, Model, ModelSpec
+from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.session import Session
 from duplexfleet_workers.runtime.settings import ModelSettings
 
@@ -28,11 +28,8 @@ __all__ = [
     "Boundary",
     "CameraHandler",
     "CameraPath",
-    "Checkpoint",
     "Clip",
-    "Conditions",
     "Decision",
-    "Frames",
     "Handler",
     "HookSession",
     "Meter",
