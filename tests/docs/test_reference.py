@@ -13,7 +13,6 @@ from duplexfleet_ops.commands.render import RenderSettings
 from duplexfleet_ops.commands.talk import TalkSettings
 from duplexfleet_ops.commands.watch import WatchSettings
 from duplexfleet_ops.launch.fleet import LaunchSettings
-from duplexfleet_workers import api, lockstep
 from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.models.lockstep.settings import LockstepSettings
 from duplexfleet_workers.models.video.settings import VideoSettings
@@ -43,7 +42,6 @@ SETTINGS = (
         ("errors", list(Code)),
         ("configuration", [flag_name(field) for kind in SETTINGS for field in kind.model_fields]),
         ("operations", [flag_name(field) for field in DrainSettings.model_fields]),
-        ("python", api.__all__ + lockstep.__all__),
         ("redis", [template.replace("{}", "ID") for template in LAYOUT.values()]),
     ],
 )

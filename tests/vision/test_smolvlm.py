@@ -1,6 +1,7 @@
 """SmolVLM2-256M on its real weights: against transformers, and end to end."""
 
 import asyncio
+import platform
 
 import pytest
 import torch
@@ -183,7 +184,8 @@ class TestThroughTheFleet:
     @pytest.fixture(scope="class")
     @classmethod
     def url(cls, module_fleet, half_size_smolvlm):
-        module_fleet.worker("vision", "--model", half_size_smolvlm, "--max-new-tokens", 16)
+        int8 = ["--int8-encoder", "--device", "cpu"] * (platform.machine() == "x86_64")
+        module_fleet.worker("vision", "--model", half_size_smolvlm, "--max-new-tokens", 16, *int8)
         return module_fleet.gateway().url
 
     async def test_it_reads_a_word_token_by_token_and_survives_bad_clips(self, url):

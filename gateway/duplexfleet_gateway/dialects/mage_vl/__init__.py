@@ -1,1 +1,1 @@
-"""The protocol of vLLM-Omni's Mage-VL server. `docs/protocol.md` is its reference."""
+"""The protocol of vLLM-Omni's Mage-VL server. `docs/vision-protocol.md` is its reference."""

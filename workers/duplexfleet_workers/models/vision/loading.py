@@ -2,6 +2,7 @@
 
 from duplexfleet.errors import SetupError
 from duplexfleet_workers.models import hub
+from duplexfleet_workers.models.text.int8 import can_quantise
 from duplexfleet_workers.models.vision.mage import MageBackend
 from duplexfleet_workers.models.vision.mage_network import MageNetwork
 from duplexfleet_workers.models.vision.settings import VisionSettings
@@ -18,11 +19,13 @@ def load_backend(settings: VisionSettings, thread: ModelThread) -> Backend:
     device, dtype = hub.placement(settings)
     name = settings.model or (GPU_DEFAULT if device.type == "cuda" else CPU_DEFAULT)
     is_mage = _check_architecture(name, settings) == "mage_vl"
+    if settings.int8_encoder and (is_mage or not can_quantise(device, dtype)):
+        raise SetupError("--int8-encoder is for SmolVLM2 in float32 on an x86 CPU: leave it out")
     where = hub.download(name), device, dtype, settings.attn_impl
     with hub.loading(name, device, dtype):
         if is_mage:
             return MageBackend(name, MageNetwork(*where), settings, thread)
-        return SmolVLMBackend(name, SmolVLMNetwork(*where), settings, thread)
+        return SmolVLMBackend(name, SmolVLMNetwork(*where, settings.int8_encoder), settings, thread)
 
 
 def _check_architecture(name: str, settings: VisionSettings) -> str:

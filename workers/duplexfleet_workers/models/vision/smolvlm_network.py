@@ -14,6 +14,7 @@ from duplexfleet_workers.models.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.text.decoder import PromptPart
 from duplexfleet_workers.models.text.int8 import quantise_linears
 from duplexfleet_workers.models.text.tokens import Vocabulary
+from duplexfleet_workers.models.weights import load_whole
 
 Pixels = NDArray[np.uint8]  # [side, side, RGB]
 
@@ -29,10 +30,10 @@ class SmolVLMNetwork:
         attention: str = "sdpa",
         int8_encoder: bool = False,
     ) -> None:
-        model = AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=dtype, attn_implementation=attention
+        model = load_whole(
+            AutoModelForImageTextToText, folder, dtype=dtype, attn_implementation=attention
         )
-        self._model = model.to(device).eval()
+        self._model = model.to(device)
         if int8_encoder:  # With `fc2` too it is hardly faster, and has ten times the error.
             quantise_linears(model.model.vision_model, spared_names={"fc2"})
         pack_linears(model.model.vision_model, usual_rows=1024)
