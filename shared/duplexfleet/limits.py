@@ -8,6 +8,7 @@ MAX_MESSAGES_PER_S = 1000
 MAX_PROMPT_BYTES = 32 * KIB
 MAX_FRAME_SIDE_PX = 4096
 MAX_CLIP_S = 600
+MAX_DECODING_S = 30  # Of one clip or picture.
 MAX_APPEND_BYTES = 15 * MIB  # Of audio, on the realtime route.
 MAX_TURN_S = 3600
 MAX_OPEN_S = 30

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from duplexfleet.errors import FleetError
 from duplexfleet.media.clips import ClipLimits, open_clip
-from duplexfleet.media.pictures import decode_picture
+from duplexfleet.media.pictures import decode_photo, decode_picture
 from tests.support import footage
 from tests.support.footage import clip, difference, plain, saved
 
@@ -130,7 +130,7 @@ def test_a_playlist_cannot_make_the_server_open_a_file(tmp_path):
         assert "allowed container" in refusal(read, playlist.encode())
 
 
-def test_each_limit_is_named():
+def test_each_limit_is_named(monkeypatch):
     assert "4096x4096" in refusal(decode_picture, saved(plain("red", (4097, 8))))
     assert "4096x4096" in refusal(decode_picture, saved(Image.new("1", (20_000, 20_000))))
     assert "4096x4096" in refusal(read, clip([plain("red", (4098, 16))]))
@@ -138,6 +138,13 @@ def test_each_limit_is_named():
     assert "limit of 600 s" in refusal(read, clip([plain("red")] * 12, fps=Fraction(1, 60)))
     assert "limit of 3 frames" in refusal(read, clip([SCENE] * 8), packets=3)
     assert "decoding the clip is over the limit" in refusal(read, clip([SCENE]), decoding_s=0)
+    monkeypatch.setattr("duplexfleet.media.pictures.MAX_DECODING_S", -1)
+    assert "decoding the image is over the limit" in refusal(decode_picture, saved(SCENE))
+
+
+def test_an_animation_that_is_cut_within_a_header_is_named():
+    still = saved(plain("red"), "GIF")
+    assert "cut short" in refusal(decode_photo, still.removesuffix(b";") + b",\0\0", 8)
 
 
 SMALL = [frame.resize((64, 48)) for frame in NOISE[:4]]
@@ -147,10 +154,12 @@ ORIGINALS = [
     (read, clip(SMALL, container="mpegts")),
     (lambda data: [decode_picture(data)], saved(SMALL[0])),
     (lambda data: [decode_picture(data)], with_orientation(SMALL[0], 6)),
+    (lambda data: [decode_picture(data)], saved(SMALL[0], "WEBP")),
+    (lambda data: [decode_photo(data, 8).picture], saved(SMALL[0], "GIF")),
 ]
 
 
-@given(st.integers(0, 4), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), max_size=12))
+@given(st.integers(0, 6), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), max_size=12))
 def test_a_damaged_file_gives_frames_or_a_named_error(which, damage):
     decode, data = ORIGINALS[which][0], bytearray(ORIGINALS[which][1])
     for where, byte in damage:

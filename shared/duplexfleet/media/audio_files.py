@@ -11,11 +11,12 @@ from av.audio.stream import AudioStream
 from av.container import InputContainer
 
 from duplexfleet.errors import Code, FleetError
+from duplexfleet.limits import MAX_FRAME_SIDE_PX
 from duplexfleet.media.audio import NO_SAMPLES, Resampler, Samples, as_samples
+from duplexfleet.media.containers import open_container, packets_of
 
 MAX_FILE_S = 3600
 
-# Playlists and other formats that refer to files or URLs are not listed, so they are never parsed.
 _DEMUXERS = "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,amr,asf,mov,matroska,mpegts,avi"
 _CONTAINERS = "WAV, MP3, FLAC, Ogg, M4A, AAC, AIFF, CAF, AU, AMR, WMA, MP4, WebM, MPEG-TS, AVI"
 _SIGNATURES = (b"RIFF", b"FORM", b"fLaC", b"OggS", b"ID3", b"\x1a\x45\xdf\xa3")
@@ -66,14 +67,12 @@ def _open(data: bytes) -> InputContainer:
         raise FleetError(Code.INVALID_MEDIA, "the file is empty")
     if _ends_early(data):
         raise _damaged()
-    options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-    try:
-        return av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
-    except (av.FFmpegError, OSError, ValueError):
-        if data.startswith(_SIGNATURES) or data[4:8] == b"ftyp":
-            raise _damaged() from None
-        message = f"the file is not audio in a known container ({_CONTAINERS})"
-        raise FleetError(Code.INVALID_MEDIA, message) from None
+    if (container := open_container(data, _DEMUXERS, MAX_FRAME_SIDE_PX)) is not None:
+        return container
+    if data.startswith(_SIGNATURES) or data[4:8] == b"ftyp":
+        raise _damaged()
+    message = f"the file is not audio in a known container ({_CONTAINERS})"
+    raise FleetError(Code.INVALID_MEDIA, message)
 
 
 def _ends_early(data: bytes) -> bool:
@@ -110,7 +109,7 @@ def _frames(
     decoded_s = end_s = 0.0
     first_at = 0
     has_skipped = False
-    for packet in container.demux():
+    for packet in packets_of(container, len(data)):
         check()
         if packet.pts is not None and packet.time_base is not None:
             end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import io
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,14 +16,13 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.limits import MAX_CLIP_S, MAX_FRAME_SIDE_PX
+from duplexfleet.limits import MAX_CLIP_S, MAX_DECODING_S, MAX_FRAME_SIDE_PX
+from duplexfleet.media.containers import open_container, packets_of, pixel_limit
 from duplexfleet.media.pictures import check_frame_size
 
-# Playlists and other formats that refer to files or URLs are not listed, so they are never parsed.
 _DEMUXERS = "mov,matroska,mpegts,avi"
 CONTAINERS = "MP4, MOV, WebM, Matroska, MPEG-TS, AVI"
 _MAX_PACKETS = 240 * MAX_CLIP_S
-_SIZE_MARGIN_PX = 64  # Codecs pad a frame to whole blocks.
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class ClipLimits:
     side_px: int = MAX_FRAME_SIDE_PX
     duration_s: float = MAX_CLIP_S
     packets: float = _MAX_PACKETS
-    decoding_s: float = 30.0
+    decoding_s: float = MAX_DECODING_S
 
 
 SERVER_LIMITS = ClipLimits()
@@ -61,20 +59,9 @@ def open_clip(
 
     `check` is called for each packet, and may raise to end the work.
     """
-    options = {
-        "format_whitelist": _DEMUXERS,
-        "protocol_whitelist": "none",
-        # Opening probes every track, by default with a decoded frame of each.
-        "max_streams": "24",
-        "skip_frame": "all",
-        "max_pixels": str((limits.side_px + _SIZE_MARGIN_PX) ** 2),
-    }
-    try:
-        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
-    except (av.FFmpegError, OSError, ValueError):
-        if data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3"):  # MP4, Matroska
-            raise _damaged() from None
-        raise UnknownContainerError from None
+    if (container := open_container(data, _DEMUXERS, limits.side_px)) is None:
+        is_known = data[4:8] == b"ftyp" or data.startswith(b"\x1a\x45\xdf\xa3")  # MP4, Matroska
+        raise _damaged() if is_known else UnknownContainerError()
     with container:
         try:
             yield Clip(container, len(data), limits, check)
@@ -99,7 +86,7 @@ class Clip:
         self.is_h264_mp4 = "mp4" in container.format.name and self._stream.name == "h264"
         decoder = self._stream.codec_context
         check_frame_size(decoder.width, decoder.height, limits.side_px)
-        decoder.options = {"max_pixels": str((limits.side_px + _SIZE_MARGIN_PX) ** 2)}
+        decoder.options = pixel_limit(limits.side_px)
         self.was_reshaped = False  # A decoded frame had to be turned or stretched.
         self._packets = self._demux(container, size_bytes)
         shown = [packet for packet in self._packets if not packet.is_discard]
@@ -153,12 +140,13 @@ class Clip:
             yield self._upright(frame)
 
     def _demux(self, container: InputContainer, size_bytes: int) -> list["av.Packet[Any]"]:
+        self._check_count(len(self._stream.index_entries))
         if any(entry.pos + entry.size > size_bytes for entry in self._stream.index_entries):
             raise _damaged()
         packets: list[av.Packet[Any]] = []
         end_s = 0.0
-        for packet in container.demux():
-            self._check()
+        for packet in packets_of(container, size_bytes):
+            self._check_time()
             if not packet.size or packet.time_base is None:
                 continue
             end_s = max(end_s, float((_stamp(packet) + (packet.duration or 0)) * packet.time_base))
@@ -167,9 +155,7 @@ class Clip:
             if packet.is_corrupt:
                 raise _damaged()
             packets.append(packet)
-            if len(packets) > self._limits.packets:
-                message = f"the clip is over the limit of {self._limits.packets} frames"
-                raise FleetError(Code.LIMIT_EXCEEDED, message)
+            self._check_count(len(packets))
         # Matroska has no index to check, but what it holds should fill the length it states.
         stated_s = (container.duration or 0) / av.time_base
         if "matroska" in container.format.name and end_s < stated_s - max(0.25, stated_s / 20):
@@ -180,12 +166,20 @@ class Clip:
         decoder = self._stream.codec_context
         decoder.flush_buffers()
         for at in range(start, len(self._packets)):
-            self._check()
-            if time.monotonic() > self._give_up_at:
-                message = f"decoding the clip is over the limit of {self._limits.decoding_s:g} s"
-                raise FleetError(Code.LIMIT_EXCEEDED, message)
+            self._check_time()
             yield from decoder.decode(self._packets[at])
         yield from decoder.decode(None)
+
+    def _check_count(self, frames: int) -> None:
+        if frames > self._limits.packets:
+            message = f"the clip is over the limit of {self._limits.packets} frames"
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
+
+    def _check_time(self) -> None:
+        self._check()
+        if time.monotonic() > self._give_up_at:
+            message = f"decoding the clip is over the limit of {self._limits.decoding_s:g} s"
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
 
     def _upright(self, frame: av.VideoFrame) -> Image.Image:
         check_frame_size(frame.width, frame.height, self._limits.side_px)

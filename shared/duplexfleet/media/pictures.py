@@ -2,6 +2,9 @@
 
 import contextlib
 import io
+import re
+import struct
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,13 +12,32 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.limits import MAX_FRAME_SIDE_PX
+from duplexfleet.limits import MAX_DECODING_S, MAX_FRAME_SIDE_PX
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _MAX_PHOTO_MEGAPIXELS = 40
 _MAX_BASELINE_JPEG_MEGAPIXELS = 256  # Only this sort can be decoded without holding it whole.
+_JPEG_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
+_MAX_JPEG_SCANS = 100  # Encoders write about ten. Each, however short, visits the whole picture.
+
+
+class _File(io.BytesIO):
+    """Pillow reads as it goes, so this is where a picture that takes too long can be given up."""
+
+    def __init__(self, data: bytes) -> None:
+        if data.startswith(_JPEG_SIGNATURE) and len(_JPEG_SCAN.findall(data)) > _MAX_JPEG_SCANS:
+            message = f"the JPEG is over the limit of {_MAX_JPEG_SCANS} scans"
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
+        super().__init__(data)
+        self._give_up_at = time.monotonic() + MAX_DECODING_S
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if time.monotonic() > self._give_up_at:
+            message = f"decoding the image is over the limit of {MAX_DECODING_S} s"
+            raise FleetError(Code.LIMIT_EXCEEDED, message)
+        return super().read(size)
 
 
 class Photo(NamedTuple):
@@ -34,7 +56,7 @@ def is_picture(data: bytes) -> bool:
         _open_photo(data).close()
     except (OSError, SyntaxError, ValueError):
         return False
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, FleetError):
         pass
     return True
 
@@ -42,7 +64,7 @@ def is_picture(data: bytes) -> bool:
 def decode_picture(data: bytes, max_side_px: int = MAX_FRAME_SIDE_PX) -> Image.Image:
     with (
         _refusing(limit=f"{max_side_px}x{max_side_px}"),
-        Image.open(io.BytesIO(data), formats=FORMATS) as stored,
+        Image.open(_File(data), formats=FORMATS) as stored,
     ):
         check_frame_size(*stored.size, max_side_px)  # From the header, before any decoding.
         return _opaque_rgb(ImageOps.exif_transpose(stored))
@@ -66,8 +88,8 @@ def decode_photo(data: bytes, side_px: int) -> Photo:
 
 def _open_photo(data: bytes) -> Image.Image:
     if data.startswith(_JPEG_SIGNATURE):  # `Image.open` would refuse a phone's 200 megapixels.
-        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-    return Image.open(io.BytesIO(data), formats=FORMATS)
+        return JpegImagePlugin.JpegImageFile(_File(data))
+    return Image.open(_File(data), formats=FORMATS)
 
 
 def _check_photo_size(stored: Image.Image) -> None:
@@ -88,7 +110,7 @@ def _refusing(limit: str) -> Iterator[None]:
         raise FleetError(Code.INVALID_MEDIA, message) from None
     except Image.DecompressionBombError:
         raise FleetError(Code.LIMIT_EXCEEDED, f"the image is over the limit of {limit}") from None
-    except (OSError, SyntaxError, ValueError, EOFError):
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error):
         raise FleetError(Code.INVALID_MEDIA, "the image is cut short or damaged") from None
 
 
