@@ -9,6 +9,7 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet_gateway.connection import Frame
 
 _DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
+_MAX_VALUES = 65_536
 
 _encode_json = msgspec.json.Encoder().encode
 
@@ -23,9 +24,29 @@ def text_of(frame: Frame) -> str:
     return frame
 
 
+def check_shape(text: str) -> None:
+    """Every array and object needs a bracket, and every element but the first a comma. So this
+    bounds the time and memory that decoding takes, which could be forty times the text's size."""
+    if len(text) > _MAX_VALUES and (_has_too_many(text, ",") or _has_too_many(text, "[{")):
+        message = f"the message is over the limit of {_MAX_VALUES} values, commas or brackets"
+        raise FleetError(Code.LIMIT_EXCEEDED, message)
+
+
+def _has_too_many(text: str, marks: str) -> bool:
+    """`find` passes over base64 ten times as fast as `count` does, and can stop early."""
+    count = 0
+    for mark in marks:
+        at = -1
+        while count <= _MAX_VALUES and (at := text.find(mark, at + 1)) >= 0:
+            count += 1
+    return count > _MAX_VALUES
+
+
 def from_base64(text: str, field: str) -> bytes:
     if prefix := _DATA_URL.match(text):
         text = text[prefix.end() :]
+    if not text.isascii():
+        raise invalid(field, "valid base64")
     try:
         return pybase64.b64decode(text, validate=True)
     except ValueError:

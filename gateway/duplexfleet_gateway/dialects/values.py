@@ -10,13 +10,10 @@ import msgspec
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.limits import MAX_APPEND_BYTES
 from duplexfleet_gateway.connection import Frame
-from duplexfleet_gateway.dialects.fields import from_base64, invalid, text_of
+from duplexfleet_gateway.dialects.fields import check_shape, from_base64, invalid, text_of
 
 Choice = TypeVar("Choice", bound=str)
 
-# Every element of an array or object but the first needs a comma. So this bounds the time and
-# memory that decoding takes, whatever the message's shape.
-_MAX_COMMAS = 65_536
 _MAX_NAME_BYTES = 512
 _MAX_FIELDS = 128
 _MAX_DEPTH = 32
@@ -41,9 +38,7 @@ def object_in(body: bytes) -> "Value":
 
 
 def _decode(text: str) -> object:
-    if text.count(",") > _MAX_COMMAS:
-        message = f"the message is over the limit of {_MAX_COMMAS} values and commas"
-        raise FleetError(Code.LIMIT_EXCEEDED, message)
+    check_shape(text)
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -23,7 +23,7 @@ from duplexfleet.events import (
 )
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.connection import Frame
-from duplexfleet_gateway.dialects.fields import from_base64, invalid, text_of
+from duplexfleet_gateway.dialects.fields import check_shape, from_base64, invalid, text_of
 
 T = TypeVar("T")
 
@@ -69,13 +69,16 @@ _decode_message = msgspec.json.Decoder(_Message).decode
 
 def parse(frame: Frame) -> Input:
     try:
-        message = _decode_message(text_of(frame))
+        message = _decode_message(text := text_of(frame))
     except msgspec.ValidationError:
         raise invalid("type", "a string, in a JSON object") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
     if message.type == "input.append":
-        return _appended(_read(message.modality, str, "modality", "a string"), message.data)
+        modality = _read(message.modality, str, "modality", "a string")
+        if modality in ("video", "image"):
+            check_shape(text)  # A worker with custom hooks decodes all of a window.
+        return _appended(modality, message.data)
     if message.type == "playback.ack":
         return PlaybackAck(_integer(message.cursor, "cursor"))
     if message.type in _BARE_EVENTS:
