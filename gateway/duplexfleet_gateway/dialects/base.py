@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from msgspec import Struct, msgpack
+
 from duplexfleet.errors import Code
 from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
@@ -61,6 +63,8 @@ class Dialect(ABC):
     stall_timeout_s = math.inf  # For a response in progress, with no traffic either way.
     greets_at: type[Output] = Opened  # Replies and complaints about input wait for it.
 
+    _state: Struct  # All that a new instance needs to go on exactly where this one is.
+
     @abstractmethod
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission | Resumption:
         """Learn what the client wants: from its URL or, where it speaks first, from frames."""
@@ -79,14 +83,13 @@ class Dialect(ABC):
 
     # For a client that can resume on another gateway. Every text frame must be a JSON object.
 
-    @abstractmethod
     def checkpoint(self) -> bytes:
-        """All that a new instance needs to go on exactly where this one is. It is taken between
-        two events, about as often as there are frames, so it has to be cheap."""
+        """It is taken between two events, about as often as there are frames: keep it small."""
+        return msgpack.encode(self._state)
 
-    @abstractmethod
     def restore(self, state: bytes) -> None:
         """In place of `negotiate`, or after one that returned a `Resumption`."""
+        self._state = msgpack.decode(state, type=type(self._state))
 
     def is_resumable(self, query: Mapping[str, str]) -> bool:
         return query.get("resume", "").lower() in YES

@@ -97,9 +97,6 @@ class MoshiDialect(CallDialect):
     def waiting(self, position: int) -> Iterator[Frame]:
         yield _Tag.PING.frame()  # Its web client hangs up after 10 s without a message.
 
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
     def restore(self, state: bytes) -> None:
         self._start_from(msgpack.decode(state, type=_State))
 
@@ -109,7 +106,7 @@ class MoshiDialect(CallDialect):
         return super().close_frame(error, admitted)
 
     def _start_from(self, state: _State) -> None:
-        self._state = state
+        self._state: _State = state
         self._reader, self._writer = OpusReader(state.incoming), OpusWriter(state.outgoing)
 
     def _remarks(self) -> Iterator[Frame]:

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
 import pybase64
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
@@ -56,7 +56,7 @@ class OmniDialect(CallDialect):
 
     def __init__(self) -> None:
         opening = LockstepSetup(output_format=PCM_24K)
-        self._state = _State(new_id("sess"), opening, Updates(opening))
+        self._state: _State = _State(new_id("sess"), opening, Updates(opening))
         self._token: str | None = None  # A client that resumes brings it along.
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission | Resumption:
@@ -114,12 +114,6 @@ class OmniDialect(CallDialect):
                 yield _event("session.closed", session_id=self._state.id, reason="client_close")
             case events.Closed(error=events.Error(code)) if self._state.updates.held is not None:
                 yield _event("session.expired", session_id=self._state.id, reason=code)
-
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
 
     def is_resumable(self, query: Mapping[str, str]) -> bool:
         return query.get("resume", "").lower() not in NO

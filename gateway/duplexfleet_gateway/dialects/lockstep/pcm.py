@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import msgspec
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet.errors import Code, FleetError, excerpt
@@ -29,7 +29,7 @@ class PcmDialect(CallDialect):
     name = "pcm"
 
     def __init__(self) -> None:
-        self._state = _State(LockstepSetup(is_live=False))
+        self._state: _State = _State(LockstepSetup(is_live=False))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         query = options.query_value(connection.query)
@@ -78,12 +78,6 @@ class PcmDialect(CallDialect):
                 yield as_json({"type": "error", "error": message, "code": code, "field": field})
             case events.Closed(error=None):
                 yield as_json({"type": "done"})
-
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
 
     def _settings_in(self, source: Value, setup: LockstepSetup) -> LockstepSetup:
         setup = options.with_sampling(setup, source, self._state.warnings)

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable
 
 import pybase64
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet_gateway.connection import Connection, Frame
@@ -25,7 +25,7 @@ class MageVLDialect(Dialect):
     warns_of_rate = True
 
     def __init__(self) -> None:
-        self._state = _State()
+        self._state: _State = _State()
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         session_id = connection.query.get("session_id") or f"mage-{uuid.uuid4().hex}"
@@ -37,12 +37,6 @@ class MageVLDialect(Dialect):
     def encode(self, event: events.Output) -> Iterable[Frame]:
         message = self._message(event)
         return () if message is None else (as_json(message),)
-
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
 
     def _message(self, event: events.Output) -> dict[str, object] | None:
         match event:

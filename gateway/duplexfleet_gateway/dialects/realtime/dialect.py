@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet.conversation import TRANSCRIBE, Setup, new_id
@@ -58,7 +58,7 @@ class RealtimeDialect(Dialect):
     def __init__(self, audio_event_names: str) -> None:
         session_id = new_id("sess")
         ga = OpenAIProtocol(session_id, is_beta=False)
-        self._state = _State(session_id, AUDIO_EVENTS[audio_event_names], ga)
+        self._state: _State = _State(session_id, AUDIO_EVENTS[audio_event_names], ga)
         self._setup = Setup()  # Only until the session is admitted.
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
@@ -101,12 +101,6 @@ class RealtimeDialect(Dialect):
         """vLLM's clients take the first event for the greeting, so only OpenAI's hear before it."""
         has_room = self._state.has_greeted or isinstance(self._state.protocol, OpenAIProtocol)
         return super().waiting(position) if has_room else ()
-
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
 
     def _read_upgrade(self, connection: Connection) -> None:
         duplex = connection.query.get("duplex", "").lower()

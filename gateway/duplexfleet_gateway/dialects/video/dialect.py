@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
@@ -36,7 +36,7 @@ class VideoDialect(Dialect):
     def __init__(self, settings: GatewaySettings) -> None:
         self.stall_timeout_s = settings.stall_timeout_s
         self._max_start_bytes = settings.max_message_bytes or _MAX_START_BYTES
-        self._state = _State(new_id("video_stream"))
+        self._state: _State = _State(new_id("video_stream"))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         frame = await first_frame(connection, "session.start", START_TIMEOUT_S)
@@ -86,12 +86,6 @@ class VideoDialect(Dialect):
                 yield self._say("session.done", chunks=self._state.chunks, stopped=is_stopped)
             case events.Error():
                 yield self._say("error", **_complaint(event))
-
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
 
     def _say(self, event_type: str, /, **fields: object) -> str:
         return as_json({"type": event_type, "request_id": self._state.id, **fields})
