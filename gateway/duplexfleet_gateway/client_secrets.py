@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from duplexfleet.conversation import Setup, new_id
 from duplexfleet.limits import KIB
 from duplexfleet.plane import tenants
+from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
 from duplexfleet_gateway.dialects.realtime.openai_settings import session_change
 from duplexfleet_gateway.dialects.values import Value, object_in
@@ -16,8 +17,6 @@ from duplexfleet_gateway.http import read_body
 _MAX_BODY_BYTES = 128 * KIB
 _LIFE_S, _MIN_LIFE_S, _MAX_LIFE_S = 600, 10, 7200
 
-Json = dict[str, object]
-
 
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(prefix="/v1/realtime")
@@ -26,7 +25,7 @@ def routes(gateway: Gateway) -> APIRouter:
         caller = await gateway.gate.key_holder(request)
         body = object_in(await read_body(request, _MAX_BODY_BYTES) or b"{}")
         session, expiry = _beta_parts(body) if is_beta else (body["session"], body["expires_after"])
-        session = Value(dict(_fields_of(session)) | implied, session.path)
+        session = Value(_fields_of(session) | implied, session.path)
         change = session_change(session)
         preset = msgspec.json.encode(session.raw)
         value, expires_at = await tenants.mint_secret(
@@ -57,14 +56,14 @@ def routes(gateway: Gateway) -> APIRouter:
 
 def _beta_parts(body: Value) -> tuple[Value, Value]:
     """Beta's body is the session itself, with the secret's own options among its fields."""
-    options, session = body["client_secret"], dict(_fields_of(body))
+    options, session = body["client_secret"], _fields_of(body)
     session.pop("client_secret", None)
     expiry = options and (options["expires_after"] or options["expires_at"])
     return Value(session, ""), expiry
 
 
-def _fields_of(value: Value) -> list[tuple[str, object]]:
-    return [(name, field.raw) for name, field in value.fields()] if value else []
+def _fields_of(value: Value) -> Json:
+    return {name: field.raw for name, field in value.or_empty().fields()}
 
 
 def _life_s(expiry: Value) -> int:

@@ -1,12 +1,15 @@
 """JSON messages, and reading their fields with errors that name the field."""
 
 import re
+from typing import Any
 
 import msgspec
 import pybase64
 
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet_gateway.connection import Frame
+
+Json = dict[str, Any]
 
 _DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
 _MAX_VALUES = 65_536
@@ -68,3 +71,15 @@ def whole_number(text: str, field: str, code: Code = Code.INVALID_EVENT) -> int:
 
 def invalid(field: str, expected: str) -> FleetError:
     return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)
+
+
+def over_limit(field: str, limit: str, code: Code = Code.LIMIT_EXCEEDED) -> FleetError:
+    return FleetError(code, f"{field} is over the limit of {limit}", field)
+
+
+def unknown_event(kind: str) -> FleetError:
+    return FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+
+
+def not_json(error: Exception) -> FleetError:
+    return FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}")

@@ -10,9 +10,16 @@ import msgspec
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.limits import MAX_APPEND_BYTES
 from duplexfleet_gateway.connection import Frame
-from duplexfleet_gateway.dialects.fields import check_shape, from_base64, invalid, text_of
+from duplexfleet_gateway.dialects.fields import (
+    check_shape,
+    from_base64,
+    invalid,
+    not_json,
+    over_limit,
+    text_of,
+)
 
-Choice = TypeVar("Choice", bound=str)
+Choice = TypeVar("Choice", bound=str | int)
 
 _MAX_NAME_BYTES = 512
 _MAX_FIELDS = 128
@@ -42,7 +49,7 @@ def _decode(text: str) -> object:
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
+        raise not_json(error) from None
 
 
 def _depth(raw: object, at_most: int) -> int:
@@ -68,6 +75,9 @@ class Value:
     def __contains__(self, key: str) -> bool:
         return isinstance(self.raw, dict) and key in self.raw
 
+    def or_empty(self) -> "Value":
+        return self or Value({}, self.path)
+
     def fields(self, at_most: int = _MAX_FIELDS) -> Iterator[tuple[str, "Value"]]:
         self._check_limit(len(self._object()), at_most, "fields")
         return ((key, self[key]) for key in self._object())
@@ -86,8 +96,8 @@ class Value:
         self._check_limit(len(self.raw.encode()), max_bytes, "bytes")
         return self.raw
 
-    def name(self) -> str:
-        if not (name := self.text()):
+    def name(self, max_bytes: int = _MAX_NAME_BYTES) -> str:
+        if not (name := self.text(max_bytes)):
             raise invalid(self.path, "a string that is not empty")
         return name
 
@@ -95,7 +105,7 @@ class Value:
         for choice in choices:
             if self.raw == choice:
                 return choice
-        raise invalid(self.path, f"one of: {', '.join(choices)}")
+        raise invalid(self.path, f"one of: {', '.join(map(str, choices))}")
 
     def flag(self) -> bool:
         if not isinstance(self.raw, bool):
@@ -112,6 +122,13 @@ class Value:
         """Clients that work a duration out from a clock send it with a fraction."""
         return int(self.number(low, high))
 
+    def whole(self, low: int, high: int) -> int:
+        """Exact: a seed has more digits than a float."""
+        raw = int(self.raw) if isinstance(self.raw, float) and self.raw.is_integer() else self.raw
+        if type(raw) is not int or not low <= raw <= high:
+            raise invalid(self.path, f"a whole number from {low} to {high}")
+        return raw
+
     def audio(self) -> bytes:
         try:
             data = from_base64(self.raw, self.path) if isinstance(self.raw, str) else None
@@ -120,8 +137,7 @@ class Value:
         if data is None:
             raise FleetError(Code.INVALID_AUDIO, f"{self.path} must be base64", self.path)
         if len(data) > MAX_APPEND_BYTES:
-            message = f"{self.path} is over the limit of {MAX_APPEND_BYTES} bytes"
-            raise FleetError(Code.INVALID_AUDIO, message, self.path)
+            raise over_limit(self.path, f"{MAX_APPEND_BYTES} bytes", Code.INVALID_AUDIO)
         return data
 
     def json_object(self, max_bytes: int) -> bytes:
@@ -137,5 +153,4 @@ class Value:
 
     def _check_limit(self, count: int, limit: int, unit: str) -> None:
         if count > limit:
-            message = f"{self.path} is over the limit of {limit} {unit}"
-            raise FleetError(Code.LIMIT_EXCEEDED, message, self.path)
+            raise over_limit(self.path, f"{limit} {unit}")

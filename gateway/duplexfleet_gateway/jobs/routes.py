@@ -14,14 +14,12 @@ from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane.jobs.formats import Job, Result
 from duplexfleet.plane.jobs.store import JOB_ID, JobLostError
 from duplexfleet_gateway.auth import Gate
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import Json, invalid
 from duplexfleet_gateway.http import BODY_TIMEOUT_S
 from duplexfleet_gateway.jobs.desk import Desk
 
 _PAGE, _MAX_PAGE = 20, 100
 _SUFFIXES = {"audio/wav": "wav", "video/mp4": "mp4", "application/zip": "zip"}
-
-Json = dict[str, object]
 
 
 def routes(gate: Gate, desk: Desk) -> APIRouter:

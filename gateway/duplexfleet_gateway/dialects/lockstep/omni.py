@@ -11,16 +11,16 @@ from msgspec import Struct, field
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
-from duplexfleet.errors import SERVERS_FAULT, Code, FleetError, excerpt
+from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
 from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet_gateway.connection import Connection, Frame, first_frame
 from duplexfleet_gateway.dialects.base import NO, YES, Admission, Admit, Reply, Resumption
-from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.fields import Json, as_json, unknown_event
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
 from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
-from duplexfleet_gateway.dialects.lockstep.omni_session import Json, Update, Updates, Wishes
+from duplexfleet_gateway.dialects.lockstep.omni_session import Update, Updates, Wishes
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.values import Value, message_in
 
@@ -165,8 +165,7 @@ class OmniDialect(CallDialect):
                 complaint = "session.resume must be the first message, with autostart=0 in the URL"
                 raise FleetError(Code.INVALID_SESSION_RESUME, complaint, "type")
             case _ if kind not in _TOLERATED:
-                complaint = f"unsupported event type: {excerpt(kind)}"
-                raise FleetError(Code.UNKNOWN_EVENT, complaint, "type")
+                raise unknown_event(kind)
 
     def _accept(self, wishes: Wishes, event_id: str | None) -> Update:
         state = self._state

@@ -11,11 +11,9 @@ from duplexfleet.conversation import new_id
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.formats import AudioFormat, Encoding
 from duplexfleet.lockstep import FRAME_S, RATE_HZ, LockstepSetup
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.lockstep import options
 from duplexfleet_gateway.dialects.values import Value
-
-Json = dict[str, object]
 
 _PCM: dict[str, Encoding] = {"pcm16": "pcm_s16le", "pcm_f32le": "pcm_f32le"}
 _G711: dict[str, Encoding] = {"g711_ulaw": "mulaw", "g711_alaw": "alaw"}
@@ -73,7 +71,7 @@ class Wishes:
 
 def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -> Wishes:
     session = message["session"]
-    extras = _or_empty(session["extra_body"])
+    extras = session["extra_body"].or_empty()
     options.refuse_server_owned(message)
     options.refuse_server_owned(session)
     warnings = [
@@ -85,10 +83,10 @@ def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -
     setup = options.with_sampling(setup, extras, warnings)
     if value := session["output_audio_format"]:
         setup = setup.but(output_format=AudioFormat(_PCM[value.one_of(_PCM)], RATE_HZ))
-    sound = _or_empty(session["audio"])
-    if (value := _or_empty(sound["output"])["sample_rate_hz"]) and value.raw != RATE_HZ:
+    sound = session["audio"].or_empty()
+    if (value := sound["output"].or_empty()["sample_rate_hz"]) and value.raw != RATE_HZ:
         warnings.append(options.warning(value, f"is always {RATE_HZ}"))
-    rate = session["sample_rate_hz"] or _or_empty(sound["input"])["sample_rate_hz"]
+    rate = session["sample_rate_hz"] or sound["input"].or_empty()["sample_rate_hz"]
     return Wishes(
         options.voice_in(session["voice"]),
         options.persona_in(session["instructions"]),
@@ -101,10 +99,8 @@ def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -
 
 def declared_format(usual: AudioFormat, name: Value, rate: Value) -> AudioFormat:
     encoding = _ENCODINGS[name.one_of(_ENCODINGS)] if name else usual.encoding
-    if rate and rate.raw not in _RATES_HZ:
-        raise invalid(rate.path, f"one of: {', '.join(map(str, _RATES_HZ))}")
     implied_hz = _G711_RATE_HZ if name and encoding in _G711.values() else usual.rate_hz
-    return AudioFormat(encoding, rate.integer() if rate else implied_hz)
+    return AudioFormat(encoding, rate.one_of(_RATES_HZ) if rate else implied_hz)
 
 
 def describe(
@@ -131,10 +127,6 @@ def describe(
         },
         "capabilities": _CAPABILITIES | prompts | {"supports_session_resume": is_resumable},
     }
-
-
-def _or_empty(value: Value) -> Value:
-    return value or Value({}, value.path)
 
 
 def _not_honoured(session: Value, extras: Value) -> Iterator[Value]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import MAX_PROMPT_BYTES
 from duplexfleet.lockstep import LockstepSetup
-from duplexfleet_gateway.dialects.fields import invalid
 from duplexfleet_gateway.dialects.values import Value
 
 Warnings = list[dict[str, str]]
@@ -68,9 +67,9 @@ def with_sampling(setup: LockstepSetup, source: Value, warnings: Warnings) -> Lo
         if value := source[f"{stream}_temperature"]:
             changes[f"{stream}_temperature"] = temperature_in(value)
         if value := source[f"{stream}_topk"]:
-            changes[f"{stream}_top_k"] = _whole(value, 0, _MAX_TOP_K)
+            changes[f"{stream}_top_k"] = value.whole(0, _MAX_TOP_K)
         for value in filter(None, (source["seed"], source[f"{stream}_seed"])):
-            seed = _whole(value, _NO_SEED, _MAX_SEED)
+            seed = value.whole(_NO_SEED, _MAX_SEED)
             changes[f"{stream}_seed"] = None if seed == _NO_SEED else seed
     for name, neutral in _NOT_HONOURED.items():
         if source[name] and source[name].raw != neutral:
@@ -88,11 +87,3 @@ def warning(value: Value, remark: str) -> dict[str, str]:
 
 def sampling_is_fixed() -> dict[str, str]:
     return {"param": "sampling", "message": "sampling cannot change once the call is open"}
-
-
-def _whole(value: Value, low: int, high: int) -> int:
-    """Exact: a seed has more digits than a float."""
-    raw = int(value.raw) if isinstance(value.raw, float) and value.raw.is_integer() else value.raw
-    if isinstance(raw, bool) or not isinstance(raw, int) or not low <= raw <= high:
-        raise invalid(value.path, f"a whole number from {low} to {high}")
-    return raw

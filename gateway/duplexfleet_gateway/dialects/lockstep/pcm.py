@@ -6,12 +6,11 @@ import msgspec
 from msgspec import Struct
 
 from duplexfleet import events
-from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media.audio import check_whole
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
-from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.fields import as_json, unknown_event
 from duplexfleet_gateway.dialects.lockstep import options
 from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
 from duplexfleet_gateway.dialects.values import Value, message_in
@@ -54,10 +53,8 @@ class PcmDialect(CallDialect):
             yield events.Finish()
         else:
             warnings: options.Warnings = []
-            if (
-                options.with_sampling(self._state.sampling, message, warnings)
-                != self._state.sampling
-            ):
+            asked = options.with_sampling(self._state.sampling, message, warnings)
+            if asked != self._state.sampling:
                 warnings.append(options.sampling_is_fixed())
             prime = events.Prime(*_prompts_in(message))
             self._state.warnings = warnings
@@ -87,7 +84,7 @@ class PcmDialect(CallDialect):
 def _message_in(frame: str) -> Value:
     message = message_in(frame)
     if (kind := message["type"].text()) not in ("open", "close"):
-        raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+        raise unknown_event(kind)
     return message
 
 

@@ -23,7 +23,15 @@ from duplexfleet.events import (
 )
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.connection import Frame
-from duplexfleet_gateway.dialects.fields import check_shape, from_base64, invalid, text_of
+from duplexfleet_gateway.dialects.fields import (
+    check_shape,
+    from_base64,
+    invalid,
+    not_json,
+    over_limit,
+    text_of,
+    unknown_event,
+)
 
 T = TypeVar("T")
 
@@ -73,7 +81,7 @@ def parse(frame: Frame) -> Input:
     except msgspec.ValidationError:
         raise invalid("type", "a string, in a JSON object") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}") from None
+        raise not_json(error) from None
     if message.type == "input.append":
         modality = _read(message.modality, str, "modality", "a string")
         if modality in ("video", "image"):
@@ -83,7 +91,7 @@ def parse(frame: Frame) -> Input:
         return PlaybackAck(_integer(message.cursor, "cursor"))
     if message.type in _BARE_EVENTS:
         return _BARE_EVENTS[message.type]
-    raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(message.type)}", "type")
+    raise unknown_event(message.type)
 
 
 def _appended(modality: str, data: Raw) -> Input:
@@ -130,8 +138,7 @@ def _visual(modality: Literal["video", "image"], data: Raw) -> Visual:
 def _without(payload: Raw, key: str, value_bytes: int, field: str) -> bytes:
     """The rest of the payload, so that the file travels once, as bytes."""
     if len(payload) - value_bytes > _MAX_SIBLING_BYTES:
-        message = f"{field} is over the limit of {_MAX_SIBLING_BYTES} bytes beside {key}"
-        raise FleetError(Code.LIMIT_EXCEEDED, message, field)
+        raise over_limit(field, f"{_MAX_SIBLING_BYTES} bytes beside {key}")
     fields = _read(payload, dict[str, Raw], field, "an object")
     del fields[key]
     return msgspec.json.encode(fields)

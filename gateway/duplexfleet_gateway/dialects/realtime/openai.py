@@ -8,9 +8,9 @@ from msgspec import Struct, field
 from duplexfleet import events
 from duplexfleet.conversation import Item, Message, Notice, Setup, Summary, ToolCall, new_id
 from duplexfleet.errors import SERVERS_FAULT, Code
+from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.realtime import openai_input
 from duplexfleet_gateway.dialects.realtime import openai_objects as objects
-from duplexfleet_gateway.dialects.realtime.openai_objects import Json
 from duplexfleet_gateway.dialects.values import Value
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"

@@ -16,9 +16,9 @@ from duplexfleet.conversation import (
     ToolResult,
     new_id,
 )
-from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import invalid, over_limit, unknown_event
 from duplexfleet_gateway.dialects.realtime import openai_settings
 from duplexfleet_gateway.dialects.values import Value
 
@@ -75,7 +75,7 @@ def _event(message: Value, response_prefix: str) -> events.Input:
         case "output_audio_buffer.clear":
             advice = "over a WebSocket the client holds the audio: use conversation.item.truncate"
             raise FleetError(Code.UNKNOWN_EVENT, advice, "type")
-    raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+    raise unknown_event(kind)
 
 
 def _cancel(response_id: Value, prefix: str) -> events.Cancel:
@@ -150,5 +150,4 @@ def _speech(parts: list[Value]) -> Speech:
 
 
 def _too_long(value: Value) -> FleetError:
-    message = f"{value.path} is over the limit of {_MAX_ITEM_BYTES} bytes of text"
-    return FleetError(Code.LIMIT_EXCEEDED, message, value.path)
+    return over_limit(value.path, f"{_MAX_ITEM_BYTES} bytes of text")

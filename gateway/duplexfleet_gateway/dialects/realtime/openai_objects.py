@@ -1,15 +1,12 @@
 """Sessions, items and responses as OpenAI's clients read them, in GA's form or beta's."""
 
-from typing import Any
-
 import msgspec
 import pybase64
 
 from duplexfleet.conversation import Item, Message, Setup, Summary, Tool, ToolCall, Usage
 from duplexfleet.formats import AudioFormat
+from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.realtime import names
-
-Json = dict[str, Any]
 
 _GA_FORMAT_NAMES = {layout.encoding: name for name, layout in names.GA_FORMATS.items()}
 _BETA_FORMAT_NAMES = {layout.encoding: name for name, layout in names.BETA_FORMATS.items()}

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from duplexfleet.conversation import TRANSCRIBE, Change, Notice, Setup, Tool
-from duplexfleet.errors import Code, FleetError
 from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.limits import KIB, MAX_PROMPT_BYTES
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import invalid, over_limit
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.values import Value
 
@@ -106,9 +105,7 @@ def _format(value: Value) -> AudioFormat:
         return known[value.one_of(known)]
     layout = names.GA_FORMATS[value["type"].one_of(names.GA_FORMATS)] if value["type"] else PCM_24K
     rate, rates_hz = value["rate"], _PCM_RATES_HZ if layout == PCM_24K else (layout.rate_hz,)
-    if rate and rate.raw not in rates_hz:
-        raise invalid(rate.path, f"one of: {', '.join(map(str, rates_hz))}")
-    return AudioFormat(layout.encoding, rate.integer()) if rate else layout
+    return AudioFormat(layout.encoding, rate.one_of(rates_hz)) if rate else layout
 
 
 def _voice(value: Value) -> str:
@@ -169,8 +166,7 @@ def _tools(reading: _Reading, value: Value) -> None:
         if parameters := tool["parameters"]:
             tools[name] = tools[name].but(parameters_json=parameters.json_object(_MAX_TOOL_BYTES))
     if sum(len(t.description) + len(t.parameters_json) for t in tools.values()) > _MAX_TOOL_BYTES:
-        message = f"{value.path} is over the limit of {_MAX_TOOL_BYTES} bytes"
-        raise FleetError(Code.LIMIT_EXCEEDED, message, value.path)
+        raise over_limit(value.path, f"{_MAX_TOOL_BYTES} bytes")
     reading.set(tools=tuple(tools.values()))
 
 

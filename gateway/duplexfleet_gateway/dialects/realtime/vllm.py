@@ -2,20 +2,18 @@
 
 import enum
 from collections.abc import Iterator
-from typing import Any
 
 import pybase64
 from msgspec import Struct
 
 from duplexfleet import events
 from duplexfleet.conversation import TRANSCRIBE, Change, Usage
-from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.formats import PCM_16K, PCM_24K
+from duplexfleet_gateway.dialects.fields import Json, unknown_event
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai_settings import transcribing
 from duplexfleet_gateway.dialects.values import Value
-
-Json = dict[str, Any]
 
 AUDIO_EVENTS = {
     "audio": ("response.audio",),
@@ -109,7 +107,7 @@ class VLLMProtocol(Struct, tag="vllm"):
                 self.model = message["model"].name()
                 yield self._configuration()
             case _:
-                raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}")
+                raise unknown_event(kind)
 
     def _configuration(self) -> events.Configure:
         change = Change.of(

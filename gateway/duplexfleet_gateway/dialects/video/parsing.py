@@ -61,9 +61,7 @@ def setup_in(message: Value) -> VideoSetup:
 def interaction_in(message: Value) -> Interact:
     interaction = message["interaction"]
     named = interaction["event_id"]
-    event_id = named.text(_MAX_EVENT_ID_BYTES) if named else uuid.uuid4().hex
-    if not event_id:
-        raise invalid(named.path, "a string that is not empty")
+    event_id = named.name(_MAX_EVENT_ID_BYTES) if named else uuid.uuid4().hex
     try:
         parts = _parts(interaction["event"])
         chunks = _whole(interaction["transition_chunks"], 0, 2**31)
@@ -96,12 +94,7 @@ def _prompt(value: Value) -> str:
 
 
 def _whole(value: Value, low: int, high: int) -> int | None:
-    if not value:
-        return None
-    raw = int(value.raw) if isinstance(value.raw, float) and value.raw.is_integer() else value.raw
-    if type(raw) is not int or not low <= raw <= high:
-        raise invalid(value.path, f"a whole number from {low} to {high}")
-    return raw
+    return value.whole(low, high) if value else None
 
 
 def _size(size: Value, width: Value, height: Value) -> tuple[int | None, int | None]:
