@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
+from duplexfleet_gateway.dialects.openai_style import described
 
 BODY_TIMEOUT_S = 30.0
 _STATUSES: dict[str, int] = {
@@ -25,16 +26,9 @@ _STATUSES: dict[str, int] = {
 
 
 def error_response(error: FleetError) -> JSONResponse:
-    is_ours = error.code in SERVERS_FAULT
-    described = {
-        "type": "server_error" if is_ours else "invalid_request_error",
-        "code": error.code,
-        "message": error.message,
-        "param": error.field,
-    }
-    status = _STATUSES.get(error.code, 503 if is_ours else 400)
+    status = _STATUSES.get(error.code, 503 if error.code in SERVERS_FAULT else 400)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return JSONResponse({"error": described}, status, headers)
+    return JSONResponse({"error": described(error)}, status, headers)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

@@ -3,7 +3,6 @@
 Any `error` ends that client's loop, so what is only worth knowing goes in other events.
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
 import pybase64
@@ -11,11 +10,12 @@ from msgspec import Struct, field
 
 from duplexfleet import events
 from duplexfleet.conversation import new_id
-from duplexfleet.errors import SERVERS_FAULT, Code, FleetError
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet_gateway.connection import Connection, Frame, first_frame
+from duplexfleet_gateway.dialects import openai_style
 from duplexfleet_gateway.dialects.base import NO, YES, Admission, Admit, Reply, Resumption
 from duplexfleet_gateway.dialects.fields import Json, as_json, unknown_event
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
@@ -72,7 +72,7 @@ class OmniDialect(CallDialect):
         if message is None:
             state.opening, state.updates = setup, Updates(setup)
         else:
-            with _about(message):
+            with openai_style.errors_about(message):
                 if message["type"].raw == "session.resume":
                     return _resumption_in(message)
                 self._open_with(omni_session.wishes_in(message, setup, FLOAT_24K))
@@ -80,7 +80,7 @@ class OmniDialect(CallDialect):
 
     def decode(self, frame: Frame) -> Iterator[events.Input | Reply]:
         message = message_in(frame)
-        with _about(message):
+        with openai_style.errors_about(message):
             yield from self._inputs(message)
 
     def encode(self, event: events.Output) -> Iterator[Frame]:
@@ -134,7 +134,7 @@ class OmniDialect(CallDialect):
         self._accept(wishes, None)
 
     def _inputs(self, message: Value) -> Iterator[events.Input | Reply]:
-        event_id = _event_id(message)
+        event_id = openai_style.event_id_in(message)
         match kind := message["type"].text():
             case "input_audio_buffer.append":
                 declared = message["format"], message["sample_rate_hz"]
@@ -250,19 +250,6 @@ async def _first_request(connection: Connection) -> Value | None:
     return None
 
 
-@contextlib.contextmanager
-def _about(message: Value) -> Iterator[None]:
-    try:
-        yield
-    except FleetError as error:
-        error.request_id = _event_id(message)
-        raise
-
-
-def _event_id(message: Value) -> str | None:
-    return message["event_id"].text(default="") or None
-
-
 def _resumption_in(message: Value) -> Resumption:
     """The token names the session, so `session_id` is not read."""
     last = message["last_received_server_event_seq"]
@@ -274,15 +261,9 @@ def _resumption_in(message: Value) -> Resumption:
 
 
 def _event(kind: str, /, **fields: object) -> str:
-    return as_json({"type": kind, "event_id": new_id("event"), **fields})
+    return as_json(openai_style.server_event(kind, **fields))
 
 
 def _error(error: events.Error, event_id: str | None) -> Frame:
-    details = {
-        "type": "server_error" if error.code in SERVERS_FAULT else "invalid_request_error",
-        "code": _CODES.get(error.code, error.code),
-        "message": error.message,
-        "param": error.field,
-        "event_id": event_id,
-    }
-    return _event("error", error=details)
+    ours = {"code": _CODES.get(error.code, error.code), "event_id": event_id}
+    return _event("error", error=openai_style.described(error) | ours)

@@ -13,6 +13,7 @@ from duplexfleet.formats import AudioFormat, Encoding
 from duplexfleet.lockstep import FRAME_S, RATE_HZ, LockstepSetup
 from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.lockstep import options
+from duplexfleet_gateway.dialects.openai_style import PCM_RATES_HZ
 from duplexfleet_gateway.dialects.values import Value
 
 _PCM: dict[str, Encoding] = {"pcm16": "pcm_s16le", "pcm_f32le": "pcm_f32le"}
@@ -20,7 +21,6 @@ _G711: dict[str, Encoding] = {"g711_ulaw": "mulaw", "g711_alaw": "alaw"}
 _ENCODINGS = _PCM | _G711
 FORMAT_NAMES = {encoding: name for name, encoding in _ENCODINGS.items()}
 _G711_RATE_HZ = 8000
-_RATES_HZ = 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000
 _MAX_WARNINGS = 32
 _MAX_UNANSWERED_UPDATES = 16
 
@@ -100,7 +100,7 @@ def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -
 def declared_format(usual: AudioFormat, name: Value, rate: Value) -> AudioFormat:
     encoding = _ENCODINGS[name.one_of(_ENCODINGS)] if name else usual.encoding
     implied_hz = _G711_RATE_HZ if name and encoding in _G711.values() else usual.rate_hz
-    return AudioFormat(encoding, rate.one_of(_RATES_HZ) if rate else implied_hz)
+    return AudioFormat(encoding, rate.one_of(PCM_RATES_HZ) if rate else implied_hz)
 
 
 def describe(

@@ -14,6 +14,7 @@ from duplexfleet.limits import KIB, MAX_APPEND_BYTES
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import NO, Admission, Admit, Dialect
 from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.openai_style import server_event
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
 from duplexfleet_gateway.dialects.realtime.openai_settings import (
@@ -150,14 +151,12 @@ class RealtimeDialect(Dialect):
         openai = self._state.protocol
         if not isinstance(openai, OpenAIProtocol):
             openai = OpenAIProtocol(self._state.id, is_beta=False)
-        greeting = {
-            "type": "session.created",
-            "event_id": new_id("event"),
+        fields = {
             "id": self._state.id,
             "created": int(time.time()),
             "session": openai.session(setup),
         }
-        return [as_json(greeting)]
+        return [as_json(server_event("session.created", **fields))]
 
 
 async def _send(connection: Connection, frames: Iterable[Frame]) -> None:

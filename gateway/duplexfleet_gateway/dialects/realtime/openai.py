@@ -6,8 +6,9 @@ import pybase64
 from msgspec import Struct, field
 
 from duplexfleet import events
-from duplexfleet.conversation import Item, Message, Notice, Setup, Summary, ToolCall, new_id
-from duplexfleet.errors import SERVERS_FAULT, Code
+from duplexfleet.conversation import Item, Message, Notice, Setup, Summary, ToolCall
+from duplexfleet.errors import Code
+from duplexfleet_gateway.dialects import openai_style
 from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.realtime import openai_input
 from duplexfleet_gateway.dialects.realtime import openai_objects as objects
@@ -53,7 +54,7 @@ class OpenAIProtocol(Struct, tag="openai"):
 
     def encode(self, event: events.Output) -> Iterator[Json]:
         for kind, fields in self._messages(event):
-            yield {"type": kind, "event_id": new_id("event"), **fields}
+            yield openai_style.server_event(kind, **fields)
 
     def session(self, setup: Setup) -> Json:
         described = objects.beta_session(setup) if self.is_beta else objects.ga_session(setup)
@@ -153,7 +154,7 @@ class OpenAIProtocol(Struct, tag="openai"):
             told = {"message": "the response failed, as the error event before this one says"}
             details = {
                 "type": "failed",
-                "error": _cause(ending.reason or Code.RESPONSE_FAILED) | told,
+                "error": openai_style.cause(ending.reason or Code.RESPONSE_FAILED) | told,
             }
         elif progress.summary.is_cut_short:
             details = {"type": "incomplete", "reason": "max_output_tokens"}
@@ -214,16 +215,8 @@ def _part(message: Message) -> Json:
     return {"type": "text", "text": message.text}
 
 
-def _cause(code: str) -> Json:
-    return {
-        "type": "server_error" if code in SERVERS_FAULT else "invalid_request_error",
-        "code": code,
-    }
-
-
 def _error(error: events.Error) -> Json:
-    about = {"message": error.message, "param": error.field, "event_id": error.request_id}
-    return _cause(error.code) | about
+    return openai_style.described(error) | {"event_id": error.request_id}
 
 
 def _warnings(notices: tuple[Notice, ...]) -> Json:

@@ -19,6 +19,7 @@ from duplexfleet.conversation import (
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.dialects.fields import invalid, over_limit, unknown_event
+from duplexfleet_gateway.dialects.openai_style import errors_about, event_id_in
 from duplexfleet_gateway.dialects.realtime import openai_settings
 from duplexfleet_gateway.dialects.values import Value
 
@@ -33,12 +34,9 @@ _AUDIO_PARTS = "input_audio", "output_audio", "audio"
 
 def parse(message: Value, response_prefix: str) -> events.Input:
     """A response's id is `response_prefix` and its index."""
-    request_id = message["event_id"].text(default="") or None
-    try:
+    request_id = event_id_in(message)
+    with errors_about(message):
         return replace(_event(message, response_prefix), request_id=request_id)
-    except FleetError as error:
-        error.request_id = request_id
-        raise
 
 
 def _event(message: Value, response_prefix: str) -> events.Input:

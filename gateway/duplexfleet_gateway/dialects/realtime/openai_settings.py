@@ -11,6 +11,7 @@ from duplexfleet.conversation import TRANSCRIBE, Change, Notice, Setup, Tool
 from duplexfleet.formats import PCM_24K, AudioFormat
 from duplexfleet.limits import KIB, MAX_PROMPT_BYTES
 from duplexfleet_gateway.dialects.fields import invalid, over_limit
+from duplexfleet_gateway.dialects.openai_style import PCM_RATES_HZ
 from duplexfleet_gateway.dialects.realtime import names
 from duplexfleet_gateway.dialects.values import Value
 
@@ -18,7 +19,6 @@ _MAX_TOOLS = 128
 _MAX_TOOL_BYTES = 256 * KIB
 _MAX_RECOGNITION_PROMPT_BYTES = 4 * KIB
 _MAX_NOTICES = 32
-_PCM_RATES_HZ = 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000
 _SILENCE_MS_BY_EAGERNESS = {"low": 1200, "medium": 700, "auto": 700, "high": 400}
 _SAID_BY_THE_SERVER = "id", "object", "expires_at", "served_model"
 
@@ -104,7 +104,7 @@ def _format(value: Value) -> AudioFormat:
         known = names.BETA_FORMATS | names.GA_FORMATS
         return known[value.one_of(known)]
     layout = names.GA_FORMATS[value["type"].one_of(names.GA_FORMATS)] if value["type"] else PCM_24K
-    rate, rates_hz = value["rate"], _PCM_RATES_HZ if layout == PCM_24K else (layout.rate_hz,)
+    rate, rates_hz = value["rate"], PCM_RATES_HZ if layout == PCM_24K else (layout.rate_hz,)
     return AudioFormat(layout.encoding, rate.one_of(rates_hz)) if rate else layout
 
 
