@@ -20,7 +20,8 @@ from duplexfleet_gateway.dialects.base import NO, YES, Admission, Admit, Reply, 
 from duplexfleet_gateway.dialects.fields import Json, as_json, unknown_event
 from duplexfleet_gateway.dialects.lockstep import omni_session, options
 from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
-from duplexfleet_gateway.dialects.lockstep.omni_session import Update, Updates, Wishes
+from duplexfleet_gateway.dialects.lockstep.omni_session import Wishes
+from duplexfleet_gateway.dialects.lockstep.omni_updates import Update, Updates
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.values import Value, message_in
 
