@@ -2,12 +2,12 @@
 
 import msgspec
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import Response
 
 from duplexfleet.conversation import Setup, new_id
 from duplexfleet.limits import KIB
 from duplexfleet.plane import tenants
-from duplexfleet_gateway.dialects.fields import Json
+from duplexfleet_gateway.dialects.fields import Json, as_json
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
 from duplexfleet_gateway.dialects.realtime.openai_settings import session_change
 from duplexfleet_gateway.dialects.values import Value, object_in
@@ -37,17 +37,17 @@ def routes(gateway: Gateway) -> APIRouter:
         return {"value": value, "expires_at": expires_at}, described
 
     @router.post("/client_secrets")
-    async def client_secrets(request: Request) -> JSONResponse:
+    async def client_secrets(request: Request) -> Response:
         secret, session = await mint(request, is_beta=False)
         return _uncached(secret | {"session": session})
 
     @router.post("/sessions")
-    async def sessions(request: Request) -> JSONResponse:
+    async def sessions(request: Request) -> Response:
         secret, session = await mint(request, is_beta=True)
         return _uncached(session | {"client_secret": secret})
 
     @router.post("/transcription_sessions")
-    async def transcription_sessions(request: Request) -> JSONResponse:
+    async def transcription_sessions(request: Request) -> Response:
         secret, session = await mint(request, is_beta=True, type="transcription")
         return _uncached(session | {"client_secret": secret})
 
@@ -73,5 +73,6 @@ def _life_s(expiry: Value) -> int:
     return seconds.integer(_MIN_LIFE_S, _MAX_LIFE_S) if seconds else _LIFE_S
 
 
-def _uncached(body: Json) -> JSONResponse:
-    return JSONResponse(body, headers={"Cache-Control": "no-store"})
+def _uncached(body: Json) -> Response:
+    headers = {"Cache-Control": "no-store"}
+    return Response(as_json(body), headers=headers, media_type="application/json")

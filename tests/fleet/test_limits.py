@@ -217,6 +217,16 @@ async def test_bodies_that_are_large_or_large_once_decoded(gateway):
                 assert (await client.post(path, content=body)).json()["error"]["code"] == code
 
 
+async def test_a_secret_may_carry_as_many_tools_as_a_session(gateway):
+    url = f"http{gateway.url[2:]}/v1/realtime/client_secrets"
+    tools = [{"name": f"f{n}", "parameters": {"type": "object"}} for n in range(129)]
+    async with httpx.AsyncClient(**PLAIN_HTTP) as client:
+        taken = await client.post(url, json={"session": {"tools": tools[:-1]}})
+        refused = await client.post(url, json={"session": {"tools": tools}})
+    assert taken.json()["session"]["tools"][-1]["parameters"] == {"type": "object"}
+    assert refused.json()["error"]["code"] == EXCEEDED
+
+
 async def test_a_prompt_that_is_too_long(gateway):
     steering = message("session.interaction", interaction={"event": {"prompt": LONG}})
     for route, frame in [
