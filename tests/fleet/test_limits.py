@@ -168,8 +168,8 @@ async def check_turned_away(gateway, route, code, words, *frames):
 async def test_a_message_that_is_too_large(gateway):
     for route, limit in [(VISION, 8 * MIB), (PCM, 8 * MIB), (MOSHI, 8 * MIB), (VIDEO, 128 * KIB)]:
         await check_refused(gateway, route, (TOO_LARGE, str(limit), bytes(limit + 1)))
-    for route, code in [(VOICE, TOO_LARGE), (DUPLEX, TOO_LARGE)]:
-        await check_refused(gateway, route, (code, "max_message_bytes", bytes(21 * MIB)))
+    for route in (VOICE, DUPLEX):
+        await check_refused(gateway, route, (TOO_LARGE, "max_message_bytes", bytes(21 * MIB)))
     await check_turned_away(gateway, VIDEO, TOO_LARGE, str(4 * MIB), bytes(4 * MIB + 1))
     async with dial(gateway, VISION) as socket:
         socket.transport.write(struct.pack(">BBQI", 0x82, 0xFF, 2**40, 0))  # A terabyte's header.
@@ -205,6 +205,7 @@ async def test_json_that_is_large_once_decoded(gateway):
     await check_refused(gateway, VISION, ("invalid_json", "JSON", unclosed), *cases)
     for route in (VOICE, DUPLEX, PCM):
         await check_refused(gateway, route, *((EXCEEDED, "65536", holding(v)) for v in values))
+    await check_refused(gateway, VIDEO, (EXCEEDED, "65536", "[" * 128 * KIB))
     await check_refused(gateway, MOSHI, ("invalid_event", "binary", values[-1]))
     for value in swelling(4 * MIB - KIB):
         await check_turned_away(gateway, VIDEO, EXCEEDED, "65536", holding(value))

@@ -1,5 +1,6 @@
 """A dialect goes on from its checkpoint as if nothing had happened."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -11,6 +12,8 @@ import msgspec
 import numpy as np
 import pytest
 import sphn
+from hypothesis import given
+from hypothesis import strategies as st
 
 from duplexfleet import conversation as c
 from duplexfleet import events as e
@@ -26,9 +29,19 @@ from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
 from duplexfleet_gateway.dialects.mage_vl.dialect import MageVLDialect
 from duplexfleet_gateway.dialects.realtime.dialect import RealtimeDialect
 from duplexfleet_gateway.dialects.video.dialect import VideoDialect
+from duplexfleet_gateway.journal import ack_in
 from duplexfleet_gateway.settings import GatewaySettings
-from tests.rules.test_lockstep_parsing import HELD, OPEN, UPDATE, Client, exchange
+from tests.rules.test_lockstep_parsing import (
+    HELD,
+    OPEN,
+    UPDATE,
+    Client,
+    exchange,
+    spoiled,
+    travelled,
+)
 from tests.rules.test_ogg import FRAMES, SAID, STREAM, by_ffmpeg, cut
+from tests.rules.test_realtime_parsing import EXTREMES, MESSAGES
 from tests.support.duplex import likeness
 from tests.support.realtime import SCHEMAS
 
@@ -310,6 +323,30 @@ async def test_a_malformed_resume_is_named(field, value):
     with pytest.raises(FleetError) as refusal:
         await negotiate(OmniDialect(), RESUME | {field: value})
     assert (refusal.value.code, refusal.value.field) == ("invalid_session_resume", field)
+
+
+@given(st.data())
+async def test_any_resume_or_acknowledgement_is_read_or_named(data):
+    acknowledgement = {"type": "session.event_ack", "server_event_seq": 7}
+    assert isinstance(ack_in(json.dumps(spoiled(acknowledgement, data))), int | None)
+    with contextlib.suppress(FleetError):
+        wish = await negotiate(OmniDialect(), spoiled(RESUME, data))
+        assert isinstance(wish, Admission) or (wish.token and 0 <= wish.last_seq <= 2**40)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["model", "intent", "duplex", "temperature", "audio_event_names"]),
+        st.text(max_size=4) | (st.floats() | EXTREMES).map(ascii),
+        max_size=2,
+    ),
+    st.sampled_from(MESSAGES[:4]),
+    st.data(),
+)
+async def test_any_realtime_opening_travels_or_is_refused(query, first, data):
+    with contextlib.suppress(FleetError):
+        admission = await negotiate(realtime(), spoiled(first, data), **query)
+        assert 0 <= (travelled(admission.opening).setup.temperature or 0) <= 2
 
 
 async def test_a_resume_within_a_call_is_an_error():

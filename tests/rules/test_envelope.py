@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplexfleet.envelope import SLICE_BYTES, EnvelopeError, Unpacker, pack
-from duplexfleet.events import Audio, Commit, Input, Output, Text
+from duplexfleet.events import Audio, Commit, Custom, Delta, Input, Interact, Output, Text, Visual
 from duplexfleet.plane import notices
 
 
@@ -46,6 +46,28 @@ def test_garbage_is_an_envelope_error_and_spoils_nothing(garbage, header):
     with contextlib.suppress(EnvelopeError):
         assert unpacker.feed(header + garbage) is None
     assert unpacker.feed(pack(Text("fine"))[0]) == Text("fine")
+
+
+@given(
+    st.sampled_from(
+        [
+            (Input, Visual("image", b"file", "kind", pts_ms=7)),
+            (Input, Interact("id", {"prompt": b"{}"}, 2)),
+            (Output, Delta(1, Custom("boxes", {"at": [1.5, None, "é"]}))),
+        ]
+    ),
+    st.lists(st.tuples(st.integers(0, 200), st.binary(max_size=5)), min_size=1, max_size=3),
+)
+def test_a_damaged_entry_gives_an_event_or_an_envelope_error(original, edits):
+    events, event = original
+    unpacker, (whole,) = Unpacker(events), pack(event)
+    entry = bytearray(whole)
+    for at, new in edits:
+        at %= len(whole)
+        entry[at : at + 1] = new
+    with contextlib.suppress(EnvelopeError):
+        assert isinstance(unpacker.feed(bytes(entry)), events | None)
+    assert unpacker.feed(whole) == event
 
 
 @given(

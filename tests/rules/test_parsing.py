@@ -9,6 +9,7 @@ from duplexfleet import envelope
 from duplexfleet.errors import FleetError
 from duplexfleet.events import Audio, Input, PlaybackAck, Text, Visual
 from duplexfleet_gateway.dialects.mage_vl.parsing import parse
+from tests.rules.test_realtime_parsing import EXTREMES
 from tests.support.wire import b64
 
 FILE = bytes(range(256)) * 2
@@ -96,7 +97,13 @@ KEYS = st.sampled_from(
     ["data", "frames", "video_base64", "image_base64", "segment_id", "pts_ms", "metadata", "kind"]
 )
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary().map(b64),
+    EXTREMES
+    | st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.binary().map(b64),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=4),
     max_leaves=8,
 )

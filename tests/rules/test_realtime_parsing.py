@@ -47,7 +47,9 @@ BETA_SESSION = {
 PARTS = [{"type": "input_text", "text": "Hi."}, {"type": "input_audio", "audio": "AAAA"}]
 MESSAGE = {"id": "a", "type": "message", "role": "user", "content": PARTS}
 CALL = {"type": "function_call", "name": "f", "call_id": "c", "arguments": "{}"}
-RESPONSE = {"conversation": "none", "metadata": {"k": "v"}, "input": [MESSAGE, CALL]}
+RESULT = {"type": "function_call_output", "call_id": "c", "output": "Sunny."}
+REFERENCE = {"type": "item_reference", "id": "a"}
+RESPONSE = {"conversation": "none", "metadata": {"k": "v"}, "input": [MESSAGE, CALL, REFERENCE]}
 MESSAGES = [
     {"type": "session.update", "session": GA_SESSION, "event_id": "e"},
     {"type": "session.update", "session": BETA_SESSION},
@@ -63,9 +65,35 @@ MESSAGES = [
     {"type": "response.create", "response": RESPONSE | {"tools": [WEATHER], "voice": {"id": "v"}}},
     {"type": "response.cancel", "response_id": "resp_1"},
     {"type": "playback.ack", "played_ms": 5, "item_id": "a"},
+    {"type": "conversation.item.create", "item": RESULT},
+    {"type": "conversation.item.retrieve", "item_id": "a"},
+    {"type": "conversation.item.delete", "item_id": "a"},
 ]
+VLLM_MESSAGES = [
+    {"type": "session.update", "model": "voice"},
+    {"type": "input_audio_buffer.append", "audio": "AAAA"},
+    {"type": "input_audio_buffer.commit", "final": False},
+    {"type": "input_audio_buffer.commit", "final": True},
+]
+EXTREMES = st.sampled_from(
+    [
+        2**63,
+        -(2**63) - 1,
+        10**400,
+        1e308,
+        "\ud800",
+        "\0",
+        "9" * 5000,
+        json.loads("[" * 40 + "]" * 40),
+    ]
+)
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
+    EXTREMES
+    | st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(st.characters(), max_size=5),
     lambda inner: (
         st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "id", "x"]), inner)
     ),
@@ -92,11 +120,17 @@ def exchange(dialect, message):
     return answers
 
 
-@settings(max_examples=600)
-@given(st.lists(st.sampled_from(MESSAGES), min_size=1, max_size=3), st.data())
-def test_any_field_may_hold_anything(messages, data):
+@pytest.mark.parametrize(
+    ("first", "usual"), [([], MESSAGES), (VLLM_MESSAGES[:1], VLLM_MESSAGES)], ids=["any", "vllm"]
+)
+@settings(max_examples=300)
+@given(st.data())
+def test_any_field_may_hold_anything(first, usual, data):
     dialect = RealtimeDialect("audio")
-    for message in copy.deepcopy(messages):
+    for message in first:
+        exchange(dialect, message)
+    messages = data.draw(st.lists(st.sampled_from(usual), min_size=1, max_size=4))
+    for message in map(copy.deepcopy, messages):
         holder, key = data.draw(st.sampled_from(list(places(message))))
         holder[key] = data.draw(JSON)
         try:
@@ -141,6 +175,7 @@ def test_every_setting_comes_back_as_it_was_given(flavour, session):
             "session.tools[0].parameters",
         ),
         ({"tools": [0] * 70_000}, None),
+        ({"tools": [[[[[]]]]] * 20_000}, None),
         (dict.fromkeys(map(str, range(129))), "session"),
     ],
 )
