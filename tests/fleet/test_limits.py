@@ -20,6 +20,7 @@ from PIL import Image
 
 from duplexfleet.limits import KIB, MIB
 from duplexfleet.media import ogg
+from tests.rules.test_media import box, with_tables
 from tests.support.footage import clip, plain, saved
 from tests.support.processes import PLAIN_HTTP
 from tests.support.waiting import PATIENCE_S
@@ -295,24 +296,6 @@ async def test_pictures_that_are_large_once_decoded(gateway):
     await check_refused(gateway, VISION, *cases)
     for words, file in huge_pictures():
         await check_turned_away(gateway, VIDEO, EXCEEDED, words, start(image_reference=b64(file)))
-
-
-def box(kind, body):
-    return struct.pack(">I", len(body) + 8) + kind + body
-
-
-def with_tables(boxes, **tables):
-    """An MP4 whose sample tables hold these numbers, each after its version and flags."""
-    if not boxes:
-        return b""
-    size, kind = struct.unpack_from(">I4s", boxes)
-    body = boxes[8:size]
-    if kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl"):
-        body = with_tables(body, **tables)
-    elif numbers := tables.get(kind.decode()):
-        body = struct.pack(f">{len(numbers) + 1}I", 0, *numbers)
-    kind = b"free" if kind in (b"edts", b"ctts", b"stss") else kind
-    return box(kind, body) + with_tables(boxes[size:], **tables)
 
 
 def stating(frames, frame_bytes, chunks):

@@ -1,5 +1,9 @@
+import io
+import struct
+import zlib
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from duplexfleet.errors import FleetError
 from duplexfleet.media.clips import ClipLimits, open_clip
+from duplexfleet.media.containers import open_container
 from duplexfleet.media.pictures import decode_photo, decode_picture
 from tests.support import footage
 from tests.support.footage import clip, difference, plain, saved
@@ -145,6 +150,51 @@ def test_each_limit_is_named(monkeypatch):
 def test_an_animation_that_is_cut_within_a_header_is_named():
     still = saved(plain("red"), "GIF")
     assert "cut short" in refusal(decode_photo, still.removesuffix(b";") + b",\0\0", 8)
+
+
+def box(kind, body):
+    return struct.pack(">I", len(body) + 8) + kind + body
+
+
+def with_tables(boxes, **tables):
+    """An MP4 whose sample tables hold these numbers, each after its version and flags."""
+    if not boxes:
+        return b""
+    size, kind = struct.unpack_from(">I4s", boxes)
+    body = boxes[8:size]
+    if kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl"):
+        body = with_tables(body, **tables)
+    elif numbers := tables.get(kind.decode()):
+        body = struct.pack(f">{len(numbers) + 1}I", 0, *numbers)
+    kind = b"free" if kind in (b"edts", b"ctts", b"stss") else kind
+    return box(kind, body) + with_tables(boxes[size:], **tables)
+
+
+def opens(file):
+    if container := open_container(file, "mov", 64):
+        container.close()
+    return container is not None
+
+
+def test_millions_of_pcm_samples_are_taken_unless_their_chunks_would_make_a_huge_index():
+    file = io.BytesIO()
+    with av.open(file, "w", format="mov") as out:
+        stream = out.add_stream("pcm_s16le", 48_000, layout="mono")
+        second = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.int16), "s16", "mono")
+        second.sample_rate = 48_000
+        for _ in range(90):
+            out.mux(stream.encode(second))
+    assert opens(file.getvalue())
+    assert not opens(with_tables(file.getvalue(), stsc=(1, 1, 2**30, 1), stco=(5, *[48] * 5)))
+
+
+def test_a_compressed_header_is_not_inflated():
+    whole = clip([plain("red")])
+    at = whole.rindex(b"moov") - 4
+    packed = struct.pack(">I", len(whole) - at) + zlib.compress(whole[at:])
+    header = box(b"moov", box(b"cmov", box(b"dcom", b"zlib") + box(b"cmvd", packed)))
+    assert opens(whole)
+    assert not opens(whole[:at] + header)
 
 
 SMALL = [frame.resize((64, 48)) for frame in NOISE[:4]]
