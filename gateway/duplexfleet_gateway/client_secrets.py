@@ -2,11 +2,12 @@
 
 import msgspec
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import Response
 
 from duplexfleet.conversation import Setup, new_id
 from duplexfleet.limits import KIB
 from duplexfleet.plane import tenants
+from duplexfleet_gateway.dialects.fields import Json, as_json
 from duplexfleet_gateway.dialects.realtime.openai import OpenAIProtocol
 from duplexfleet_gateway.dialects.realtime.openai_settings import session_change
 from duplexfleet_gateway.dialects.values import Value, object_in
@@ -16,8 +17,6 @@ from duplexfleet_gateway.http import read_body
 _MAX_BODY_BYTES = 128 * KIB
 _LIFE_S, _MIN_LIFE_S, _MAX_LIFE_S = 600, 10, 7200
 
-Json = dict[str, object]
-
 
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(prefix="/v1/realtime")
@@ -26,7 +25,7 @@ def routes(gateway: Gateway) -> APIRouter:
         caller = await gateway.gate.key_holder(request)
         body = object_in(await read_body(request, _MAX_BODY_BYTES) or b"{}")
         session, expiry = _beta_parts(body) if is_beta else (body["session"], body["expires_after"])
-        session = Value(dict(_fields_of(session)) | implied, session.path)
+        session = Value(_fields_of(session) | implied, session.path)
         change = session_change(session)
         preset = msgspec.json.encode(session.raw)
         value, expires_at = await tenants.mint_secret(
@@ -38,17 +37,17 @@ def routes(gateway: Gateway) -> APIRouter:
         return {"value": value, "expires_at": expires_at}, described
 
     @router.post("/client_secrets")
-    async def client_secrets(request: Request) -> JSONResponse:
+    async def client_secrets(request: Request) -> Response:
         secret, session = await mint(request, is_beta=False)
         return _uncached(secret | {"session": session})
 
     @router.post("/sessions")
-    async def sessions(request: Request) -> JSONResponse:
+    async def sessions(request: Request) -> Response:
         secret, session = await mint(request, is_beta=True)
         return _uncached(session | {"client_secret": secret})
 
     @router.post("/transcription_sessions")
-    async def transcription_sessions(request: Request) -> JSONResponse:
+    async def transcription_sessions(request: Request) -> Response:
         secret, session = await mint(request, is_beta=True, type="transcription")
         return _uncached(session | {"client_secret": secret})
 
@@ -57,14 +56,14 @@ def routes(gateway: Gateway) -> APIRouter:
 
 def _beta_parts(body: Value) -> tuple[Value, Value]:
     """Beta's body is the session itself, with the secret's own options among its fields."""
-    options, session = body["client_secret"], dict(_fields_of(body))
+    options, session = body["client_secret"], _fields_of(body)
     session.pop("client_secret", None)
     expiry = options and (options["expires_after"] or options["expires_at"])
     return Value(session, ""), expiry
 
 
-def _fields_of(value: Value) -> list[tuple[str, object]]:
-    return [(name, field.raw) for name, field in value.fields()] if value else []
+def _fields_of(value: Value) -> Json:
+    return {name: field.raw for name, field in value.or_empty().fields()}
 
 
 def _life_s(expiry: Value) -> int:
@@ -74,5 +73,6 @@ def _life_s(expiry: Value) -> int:
     return seconds.integer(_MIN_LIFE_S, _MAX_LIFE_S) if seconds else _LIFE_S
 
 
-def _uncached(body: Json) -> JSONResponse:
-    return JSONResponse(body, headers={"Cache-Control": "no-store"})
+def _uncached(body: Json) -> Response:
+    headers = {"Cache-Control": "no-store"}
+    return Response(as_json(body), headers=headers, media_type="application/json")

@@ -1,5 +1,9 @@
+import io
+import struct
+import zlib
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +12,8 @@ from PIL import Image, ImageDraw
 
 from duplexfleet.errors import FleetError
 from duplexfleet.media.clips import ClipLimits, open_clip
-from duplexfleet.media.pictures import decode_picture
+from duplexfleet.media.containers import open_container
+from duplexfleet.media.pictures import decode_photo, decode_picture
 from tests.support import footage
 from tests.support.footage import clip, difference, plain, saved
 
@@ -130,7 +135,7 @@ def test_a_playlist_cannot_make_the_server_open_a_file(tmp_path):
         assert "allowed container" in refusal(read, playlist.encode())
 
 
-def test_each_limit_is_named():
+def test_each_limit_is_named(monkeypatch):
     assert "4096x4096" in refusal(decode_picture, saved(plain("red", (4097, 8))))
     assert "4096x4096" in refusal(decode_picture, saved(Image.new("1", (20_000, 20_000))))
     assert "4096x4096" in refusal(read, clip([plain("red", (4098, 16))]))
@@ -138,6 +143,58 @@ def test_each_limit_is_named():
     assert "limit of 600 s" in refusal(read, clip([plain("red")] * 12, fps=Fraction(1, 60)))
     assert "limit of 3 frames" in refusal(read, clip([SCENE] * 8), packets=3)
     assert "decoding the clip is over the limit" in refusal(read, clip([SCENE]), decoding_s=0)
+    monkeypatch.setattr("duplexfleet.media.pictures.MAX_DECODING_S", -1)
+    assert "decoding the image is over the limit" in refusal(decode_picture, saved(SCENE))
+
+
+def test_an_animation_that_is_cut_within_a_header_is_named():
+    still = saved(plain("red"), "GIF")
+    assert "cut short" in refusal(decode_photo, still.removesuffix(b";") + b",\0\0", 8)
+
+
+def box(kind, body):
+    return struct.pack(">I", len(body) + 8) + kind + body
+
+
+def with_tables(boxes, **tables):
+    """An MP4 whose sample tables hold these numbers, each after its version and flags."""
+    if not boxes:
+        return b""
+    size, kind = struct.unpack_from(">I4s", boxes)
+    body = boxes[8:size]
+    if kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl"):
+        body = with_tables(body, **tables)
+    elif numbers := tables.get(kind.decode()):
+        body = struct.pack(f">{len(numbers) + 1}I", 0, *numbers)
+    kind = b"free" if kind in (b"edts", b"ctts", b"stss") else kind
+    return box(kind, body) + with_tables(boxes[size:], **tables)
+
+
+def opens(file):
+    if container := open_container(file, "mov", 64):
+        container.close()
+    return container is not None
+
+
+def test_millions_of_pcm_samples_are_taken_unless_their_chunks_would_make_a_huge_index():
+    file = io.BytesIO()
+    with av.open(file, "w", format="mov") as out:
+        stream = out.add_stream("pcm_s16le", 48_000, layout="mono")
+        second = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.int16), "s16", "mono")
+        second.sample_rate = 48_000
+        for _ in range(90):
+            out.mux(stream.encode(second))
+    assert opens(file.getvalue())
+    assert not opens(with_tables(file.getvalue(), stsc=(1, 1, 2**30, 1), stco=(5, *[48] * 5)))
+
+
+def test_a_compressed_header_is_not_inflated():
+    whole = clip([plain("red")])
+    at = whole.rindex(b"moov") - 4
+    packed = struct.pack(">I", len(whole) - at) + zlib.compress(whole[at:])
+    header = box(b"moov", box(b"cmov", box(b"dcom", b"zlib") + box(b"cmvd", packed)))
+    assert opens(whole)
+    assert not opens(whole[:at] + header)
 
 
 SMALL = [frame.resize((64, 48)) for frame in NOISE[:4]]
@@ -147,10 +204,12 @@ ORIGINALS = [
     (read, clip(SMALL, container="mpegts")),
     (lambda data: [decode_picture(data)], saved(SMALL[0])),
     (lambda data: [decode_picture(data)], with_orientation(SMALL[0], 6)),
+    (lambda data: [decode_picture(data)], saved(SMALL[0], "WEBP")),
+    (lambda data: [decode_photo(data, 8).picture], saved(SMALL[0], "GIF")),
 ]
 
 
-@given(st.integers(0, 4), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), max_size=12))
+@given(st.integers(0, 6), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), max_size=12))
 def test_a_damaged_file_gives_frames_or_a_named_error(which, damage):
     decode, data = ORIGINALS[which][0], bytearray(ORIGINALS[which][1])
     for where, byte in damage:

@@ -1,14 +1,18 @@
 """JSON messages, and reading their fields with errors that name the field."""
 
 import re
+from typing import Any
 
 import msgspec
 import pybase64
 
-from duplexfleet.errors import Code, FleetError
+from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet_gateway.connection import Frame
 
+Json = dict[str, Any]
+
 _DATA_URL = re.compile(r"data:.{0,200}?;base64,")  # A browser's lists its codecs, with commas.
+_MAX_VALUES = 65_536
 
 _encode_json = msgspec.json.Encoder().encode
 
@@ -23,9 +27,29 @@ def text_of(frame: Frame) -> str:
     return frame
 
 
+def check_shape(text: str) -> None:
+    """Every array and object needs a bracket, and every element but the first a comma. So this
+    bounds the time and memory that decoding takes, which could be forty times the text's size."""
+    if len(text) > _MAX_VALUES and (_has_too_many(text, ",") or _has_too_many(text, "[{")):
+        message = f"the message is over the limit of {_MAX_VALUES} values, commas or brackets"
+        raise FleetError(Code.LIMIT_EXCEEDED, message)
+
+
+def _has_too_many(text: str, marks: str) -> bool:
+    """`find` passes over base64 ten times as fast as `count` does, and can stop early."""
+    count = 0
+    for mark in marks:
+        at = -1
+        while count <= _MAX_VALUES and (at := text.find(mark, at + 1)) >= 0:
+            count += 1
+    return count > _MAX_VALUES
+
+
 def from_base64(text: str, field: str) -> bytes:
     if prefix := _DATA_URL.match(text):
         text = text[prefix.end() :]
+    if not text.isascii():
+        raise invalid(field, "valid base64")
     try:
         return pybase64.b64decode(text, validate=True)
     except ValueError:
@@ -47,3 +71,15 @@ def whole_number(text: str, field: str, code: Code = Code.INVALID_EVENT) -> int:
 
 def invalid(field: str, expected: str) -> FleetError:
     return FleetError(Code.INVALID_EVENT, f"{field} must be {expected}", field)
+
+
+def over_limit(field: str, limit: str, code: Code = Code.LIMIT_EXCEEDED) -> FleetError:
+    return FleetError(code, f"{field} is over the limit of {limit}", field)
+
+
+def unknown_event(kind: str) -> FleetError:
+    return FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+
+
+def not_json(error: Exception) -> FleetError:
+    return FleetError(Code.INVALID_JSON, f"the message is not valid JSON: {error}")

@@ -1,30 +1,21 @@
-"""The `session` object of `/v1/realtime?duplex=1`: reading it, describing it, and its updates."""
+"""The `session` object of `/v1/realtime?duplex=1`: reading it, and describing it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
-from msgspec import Struct, field
-
-from duplexfleet import events
-from duplexfleet.conversation import new_id
-from duplexfleet.errors import Code, FleetError
 from duplexfleet.formats import AudioFormat, Encoding
 from duplexfleet.lockstep import FRAME_S, RATE_HZ, LockstepSetup
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import Json
 from duplexfleet_gateway.dialects.lockstep import options
+from duplexfleet_gateway.dialects.openai_style import PCM_RATES_HZ
 from duplexfleet_gateway.dialects.values import Value
-
-Json = dict[str, object]
 
 _PCM: dict[str, Encoding] = {"pcm16": "pcm_s16le", "pcm_f32le": "pcm_f32le"}
 _G711: dict[str, Encoding] = {"g711_ulaw": "mulaw", "g711_alaw": "alaw"}
 _ENCODINGS = _PCM | _G711
 FORMAT_NAMES = {encoding: name for name, encoding in _ENCODINGS.items()}
 _G711_RATE_HZ = 8000
-_RATES_HZ = 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000
 _MAX_WARNINGS = 32
-_MAX_UNANSWERED_UPDATES = 16
 
 _SETTINGS = frozenset(
     {"voice", "instructions", "temperature", "extra_body", "modalities", "model", "audio"}
@@ -73,7 +64,7 @@ class Wishes:
 
 def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -> Wishes:
     session = message["session"]
-    extras = _or_empty(session["extra_body"])
+    extras = session["extra_body"].or_empty()
     options.refuse_server_owned(message)
     options.refuse_server_owned(session)
     warnings = [
@@ -85,10 +76,10 @@ def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -
     setup = options.with_sampling(setup, extras, warnings)
     if value := session["output_audio_format"]:
         setup = setup.but(output_format=AudioFormat(_PCM[value.one_of(_PCM)], RATE_HZ))
-    sound = _or_empty(session["audio"])
-    if (value := _or_empty(sound["output"])["sample_rate_hz"]) and value.raw != RATE_HZ:
+    sound = session["audio"].or_empty()
+    if (value := sound["output"].or_empty()["sample_rate_hz"]) and value.raw != RATE_HZ:
         warnings.append(options.warning(value, f"is always {RATE_HZ}"))
-    rate = session["sample_rate_hz"] or _or_empty(sound["input"])["sample_rate_hz"]
+    rate = session["sample_rate_hz"] or sound["input"].or_empty()["sample_rate_hz"]
     return Wishes(
         options.voice_in(session["voice"]),
         options.persona_in(session["instructions"]),
@@ -101,10 +92,8 @@ def wishes_in(message: Value, setup: LockstepSetup, input_format: AudioFormat) -
 
 def declared_format(usual: AudioFormat, name: Value, rate: Value) -> AudioFormat:
     encoding = _ENCODINGS[name.one_of(_ENCODINGS)] if name else usual.encoding
-    if rate and rate.raw not in _RATES_HZ:
-        raise invalid(rate.path, f"one of: {', '.join(map(str, _RATES_HZ))}")
     implied_hz = _G711_RATE_HZ if name and encoding in _G711.values() else usual.rate_hz
-    return AudioFormat(encoding, rate.integer() if rate else implied_hz)
+    return AudioFormat(encoding, rate.one_of(PCM_RATES_HZ) if rate else implied_hz)
 
 
 def describe(
@@ -133,10 +122,6 @@ def describe(
     }
 
 
-def _or_empty(value: Value) -> Value:
-    return value or Value({}, value.path)
-
-
 def _not_honoured(session: Value, extras: Value) -> Iterator[Value]:
     yield from (value for name, value in session.fields() if value and name not in _SETTINGS)
     if isinstance(wanted := session["modalities"].raw, list) and "audio" not in wanted:
@@ -145,84 +130,3 @@ def _not_honoured(session: Value, extras: Value) -> Iterator[Value]:
         is_the_rule = name == "auto_response" and value.raw is True
         if value and name not in options.SAMPLING and not is_the_rule:
             yield value
-
-
-class Update(Struct, frozen=True):
-    prime: events.Prime  # With only what changes.
-    event_id: str | None
-    warnings: options.Warnings
-
-    @property
-    def restarts(self) -> bool:
-        return (self.prime.voice, self.prime.persona) != (None, None)
-
-
-class Updates(Struct):
-    """The updates that await their answer. A worker may answer several with one `Primed`.
-
-    Its fields, and those of `Update`, are stored in the dialect's checkpoint.
-    """
-
-    granted: LockstepSetup  # In the client's words, where an empty prompt is the default.
-    held: LockstepSetup | None = None  # As the worker last reported it.
-    waiting: list[Update] = field(default_factory=list)
-
-    def add(self, wishes: Wishes, event_id: str | None) -> Update:
-        if len(self.waiting) >= _MAX_UNANSWERED_UPDATES:
-            message = f"over the limit of {_MAX_UNANSWERED_UPDATES} updates awaiting an answer"
-            raise FleetError(Code.LIMIT_EXCEEDED, message, "session")
-        known = [self._stages()[-1]]
-        if self.held is not None and not self.waiting:
-            known.append(self.held)
-        prime = events.Prime(
-            None if wishes.voice in [setup.voice for setup in known] else wishes.voice,
-            None if wishes.persona in [setup.persona for setup in known] else wishes.persona,
-            request_id=new_id("update"),  # The client's own id may be missing, or used twice.
-        )
-        self.waiting.append(Update(prime, event_id, wishes.warnings))
-        return self.waiting[-1]
-
-    def take_refused(self, request_id: str | None) -> Update | None:
-        for update in self.waiting:
-            if update.prime.request_id == request_id:
-                self.waiting.remove(update)
-                return update
-        return None
-
-    def take_fulfilled(self) -> list[Update]:
-        """Those up to the last whose wishes the worker's setup meets."""
-        stages = self._stages()
-        count = max((at for at, stage in enumerate(stages) if self._is_met(stage)), default=0)
-        return self._take(count, stages)
-
-    def take_unchanging(self) -> list[Update]:
-        """Those that need nothing of the worker, and have no other before them."""
-        restarts = (at for at, update in enumerate(self.waiting) if update.restarts)
-        count = 0 if self.held is None else next(restarts, len(self.waiting))
-        return self._take(count, self._stages())
-
-    def _take(self, count: int, stages: list[LockstepSetup]) -> list[Update]:
-        taken, self.waiting = self.waiting[:count], self.waiting[count:]
-        self.granted = stages[count]
-        return taken
-
-    def _stages(self) -> list[LockstepSetup]:
-        """What has been granted, and then what is asked for after each update."""
-        return list(accumulate(self.waiting, _apply, initial=self.granted))
-
-    def _is_met(self, asked: LockstepSetup) -> bool:
-        held = self.held
-        return (
-            held is not None
-            and _fits(asked.voice, held.voice)
-            and _fits(asked.persona, held.persona)
-        )
-
-
-def _apply(setup: LockstepSetup, update: Update) -> LockstepSetup:
-    return options.with_prompts(setup, update.prime.voice, update.prime.persona)
-
-
-def _fits(asked: str, held: str) -> bool:
-    """The worker fills in what is blank."""
-    return asked.strip() in ("", held.strip())

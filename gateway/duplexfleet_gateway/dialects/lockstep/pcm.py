@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 import msgspec
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from duplexfleet import events
-from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.lockstep import FLOAT_24K, LockstepSetup
 from duplexfleet.media.audio import check_whole
 from duplexfleet_gateway.connection import Connection, Frame
 from duplexfleet_gateway.dialects.base import Admission, Admit
-from duplexfleet_gateway.dialects.fields import as_json
+from duplexfleet_gateway.dialects.fields import as_json, unknown_event
 from duplexfleet_gateway.dialects.lockstep import options
 from duplexfleet_gateway.dialects.lockstep.call import CallDialect, admit_call
 from duplexfleet_gateway.dialects.values import Value, message_in
@@ -29,7 +28,7 @@ class PcmDialect(CallDialect):
     name = "pcm"
 
     def __init__(self) -> None:
-        self._state = _State(LockstepSetup(is_live=False))
+        self._state: _State = _State(LockstepSetup(is_live=False))
 
     async def negotiate(self, connection: Connection, admit: Admit) -> Admission:
         query = options.query_value(connection.query)
@@ -54,10 +53,8 @@ class PcmDialect(CallDialect):
             yield events.Finish()
         else:
             warnings: options.Warnings = []
-            if (
-                options.with_sampling(self._state.sampling, message, warnings)
-                != self._state.sampling
-            ):
+            asked = options.with_sampling(self._state.sampling, message, warnings)
+            if asked != self._state.sampling:
                 warnings.append(options.sampling_is_fixed())
             prime = events.Prime(*_prompts_in(message))
             self._state.warnings = warnings
@@ -79,12 +76,6 @@ class PcmDialect(CallDialect):
             case events.Closed(error=None):
                 yield as_json({"type": "done"})
 
-    def checkpoint(self) -> bytes:
-        return msgpack.encode(self._state)
-
-    def restore(self, state: bytes) -> None:
-        self._state = msgpack.decode(state, type=_State)
-
     def _settings_in(self, source: Value, setup: LockstepSetup) -> LockstepSetup:
         setup = options.with_sampling(setup, source, self._state.warnings)
         return options.with_prompts(setup, *_prompts_in(source))
@@ -93,7 +84,7 @@ class PcmDialect(CallDialect):
 def _message_in(frame: str) -> Value:
     message = message_in(frame)
     if (kind := message["type"].text()) not in ("open", "close"):
-        raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+        raise unknown_event(kind)
     return message
 
 

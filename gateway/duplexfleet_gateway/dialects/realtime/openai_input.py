@@ -16,9 +16,10 @@ from duplexfleet.conversation import (
     ToolResult,
     new_id,
 )
-from duplexfleet.errors import Code, FleetError, excerpt
+from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB
-from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.dialects.fields import invalid, over_limit, unknown_event
+from duplexfleet_gateway.dialects.openai_style import errors_about, event_id_in
 from duplexfleet_gateway.dialects.realtime import openai_settings
 from duplexfleet_gateway.dialects.values import Value
 
@@ -33,12 +34,9 @@ _AUDIO_PARTS = "input_audio", "output_audio", "audio"
 
 def parse(message: Value, response_prefix: str) -> events.Input:
     """A response's id is `response_prefix` and its index."""
-    request_id = message["event_id"].text(default="") or None
-    try:
+    request_id = event_id_in(message)
+    with errors_about(message):
         return replace(_event(message, response_prefix), request_id=request_id)
-    except FleetError as error:
-        error.request_id = request_id
-        raise
 
 
 def _event(message: Value, response_prefix: str) -> events.Input:
@@ -75,7 +73,7 @@ def _event(message: Value, response_prefix: str) -> events.Input:
         case "output_audio_buffer.clear":
             advice = "over a WebSocket the client holds the audio: use conversation.item.truncate"
             raise FleetError(Code.UNKNOWN_EVENT, advice, "type")
-    raise FleetError(Code.UNKNOWN_EVENT, f"unsupported event type: {excerpt(kind)}", "type")
+    raise unknown_event(kind)
 
 
 def _cancel(response_id: Value, prefix: str) -> events.Cancel:
@@ -150,5 +148,4 @@ def _speech(parts: list[Value]) -> Speech:
 
 
 def _too_long(value: Value) -> FleetError:
-    message = f"{value.path} is over the limit of {_MAX_ITEM_BYTES} bytes of text"
-    return FleetError(Code.LIMIT_EXCEEDED, message, value.path)
+    return over_limit(value.path, f"{_MAX_ITEM_BYTES} bytes of text")
