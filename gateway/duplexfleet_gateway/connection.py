@@ -22,7 +22,10 @@ _FAULTS = range(1011, 1016)  # Such as a client library's own time-out.
 
 
 def check_size(frame: Frame, max_bytes: int) -> None:
-    size = len(frame) if isinstance(frame, bytes) or frame.isascii() else len(frame.encode())
+    size = len(frame)
+    if isinstance(frame, str) and not frame.isascii():
+        # In slices: one emoji makes the encoder reserve four bytes for every character.
+        size = sum(len(frame[at : at + MIB].encode()) for at in range(0, size, MIB))
     if size > max_bytes:
         message = f"a message of {size} bytes is over the max_message_bytes limit of {max_bytes}"
         raise FleetError(Code.MESSAGE_TOO_LARGE, message)

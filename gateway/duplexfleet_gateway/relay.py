@@ -146,6 +146,7 @@ class Relay:
                 await self._more_room()
             frame, now = await self._connection.receive(), monotonic()
             pause_s = self._take(frame, channel, now)
+            del frame  # Else a quiet session would keep its last, which may be huge.
             if pause_s or monotonic() - now > _MAX_TURN_S:
                 await asyncio.sleep(pause_s)
 

@@ -8,7 +8,6 @@ import contextlib
 import json
 import resource
 import struct
-import sys
 import types
 from fractions import Fraction
 
@@ -25,8 +24,6 @@ from tests.support.footage import clip, plain, saved
 from tests.support.processes import PLAIN_HTTP
 from tests.support.waiting import PATIENCE_S
 from tests.support.wire import Wire, b64
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has prlimit")
 
 ROOM_BYTES = 384 * MIB
 VISION, VOICE = "/v1/mage-vl/duplex", "/v1/realtime?model=voice"
