@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Coroutine, Iterator
@@ -38,9 +37,7 @@ _SUBPROTOCOL = "realtime"  # A browser that offers its key as a subprotocol need
 class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
-        # Frames come one by one, and are gathered here; a worker gets them in batches already.
-        side = dataclasses.replace(GATEWAY_SIDE, write_gap_s=settings.write_gap_s)
-        self.link: Link[Input, Output] = Link(settings, side)
+        self.link: Link[Input, Output] = Link(settings, GATEWAY_SIDE)
         self.gate = Gate(settings, self.link.control)
         self.metrics = GatewayMetrics()
         self.connections = 0

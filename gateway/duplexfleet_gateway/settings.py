@@ -67,12 +67,6 @@ class GatewaySettings(PlaneSettings):
     max_message_rate: int = Field(
         default=MAX_MESSAGES_PER_S, ge=1, description="messages a second from one client"
     )
-    write_gap_s: float = Field(
-        default=0.002,
-        ge=0,
-        le=0.05,
-        description="least seconds between writes to Redis; more saves CPU and adds delay",
-    )
     audio_event_names: Literal["audio", "output_audio", "both"] = Field(
         default="audio",
         description="what vLLM-Omni clients expect: response.audio.* or response.output_audio.*",

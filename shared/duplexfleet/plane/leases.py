@@ -29,7 +29,10 @@ class Side:
 
 
 # Output that a client is slow to read waits in Redis, so the buffer here can be small.
-GATEWAY_SIDE = Side("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
+# Frames come one by one, and are gathered here; a worker gets them in batches already.
+GATEWAY_SIDE = Side(
+    "gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB, write_gap_s=0.002
+)
 
 
 class Record(Struct, frozen=True):
