@@ -121,8 +121,12 @@ def test_a_memory_changes_no_output_however_the_history_is_edited_or_cut_off(pai
 def test_a_remembered_prompt_is_not_read_again(pair):
     decoder, memory = Decoder(pair.ours.model, pair.ours.lm_head, [], slice_tokens=16), Memory()
     decode(decoder, {Generation([[7] * 300], 1, memory): (0, 999)})
+    address = memory.keys_and_values.data_ptr()
     ((tokens, _),) = decoder.step([Generation([[7] * 300 + [8, 9]], 4, memory)])
     assert len(tokens) == 1
+    decoder.step([])
+    assert memory.keys_and_values.data_ptr() == address  # A lone caller's is not even copied.
+    assert not decoder._cache.store.numel()
 
 
 def test_a_chooser_picks_stops_or_fails_for_its_own_job_alone(pair):

@@ -95,6 +95,13 @@ def test_turns_roll_off_several_at_a_time_so_that_the_cache_stays_good():
     assert len(set(starts)) < len(starts) / 5
 
 
+@pytest.mark.parametrize(("setup", "most_read"), [({}, 50), ({"retention_ratio": 0.5}, 190)])
+def test_a_cut_leaves_little_to_read_again_unless_the_caller_wants_more(setup, most_read):
+    turns = [Message(str(n), ("user", "assistant")[n % 2], "123456789") for n in range(41)]
+    kept = Prompt(Setup(**setup), turns, 1).fitted(size_of, 400, reread_tokens=60)
+    assert sum(map(size_of, kept)) == most_read
+
+
 def test_a_turn_that_is_too_long_is_named_and_does_not_spoil_the_next():
     long = Message("", "user", "a" * 99)
     with pytest.raises(FleetError, match="last turn are 40 tokens over"):

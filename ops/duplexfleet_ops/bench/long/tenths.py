@@ -50,6 +50,7 @@ class Stretch:
 
     def row(self) -> dict[str, float]:
         latency_ms = _quartiles([1000 * s for s in self.latencies_s])
+        latency_ms["max"] = round(1000 * max(self.latencies_s), 3)
         return {f"{name}_ms": ms for name, ms in latency_ms.items()} | {
             f"{name}_mib": _quartiles(mib)["p50"] for name, mib in self.memory_mib.items()
         }

@@ -40,9 +40,16 @@ class RowCache:
         resized[*kept, :] = self.store[*kept, :]
         self.store = resized
 
-    def read(self, row: int, positions: int) -> Tensor:
-        """A copy of the row's start."""
-        return self.store[:, :, row, :, :positions].clone()
+    def take(self, row: int, positions: int) -> Tensor:
+        """At least the start of a row that is about to be removed. The only row is not copied."""
+        if self.store.shape[2] > 1:
+            return self.store[:, :, row, :, :positions].clone()
+        whole, self.store = self.store[:, :, 0], self.store[:, :, :, :, :0].clone()
+        return whole
+
+    def adopt(self, row: Tensor) -> None:
+        """Make what `take` returned the only row, without a copy."""
+        self.store = row[:, :, None]
 
     def write(self, row: int, start: Tensor, positions: int) -> None:
         self.store[:, :, row, :, :positions] = start[..., :positions, :]
@@ -95,8 +102,8 @@ def _attend(
     queries = query[0].transpose(0, 1)  # [token, head, channel]
     count, kv_heads, channels = len(packing.decoding_mask), keys.shape[1], keys.shape[3]
     attended = []
+    # Query heads that share a key head pose as several queries, so the cache is not copied.
     if count:
-        # Query heads that share a key head pose as several queries, so the cache is not copied.
         reach = packing.decoding_mask.shape[-1]
         grouped = scaled_dot_product_attention(
             queries[:count].reshape(count, kv_heads, -1, channels),
@@ -107,15 +114,15 @@ def _attend(
         )
         attended.append(grouped.reshape(count, -1, channels))
     if len(packing.joining_mask):
-        reach, group = packing.joining_mask.shape[-1], queries.shape[1] // kv_heads
+        reach = packing.joining_mask.shape[-1]
         prompt = scaled_dot_product_attention(
-            query[:, :, count:],
-            keys[count : count + 1, :, :reach].repeat_interleave(group, dim=1),
-            values[count : count + 1, :, :reach].repeat_interleave(group, dim=1),
-            packing.joining_mask,
+            query[:, :, count:].reshape(1, kv_heads, -1, channels),
+            keys[count : count + 1, :, :reach],
+            values[count : count + 1, :, :reach],
+            packing.joining_mask.repeat(queries.shape[1] // kv_heads, 1),
             scale=scaling,
         )
-        attended.append(prompt[0].transpose(0, 1))
+        attended.append(prompt.reshape(queries.shape[1], -1, channels).transpose(0, 1))
     return torch.cat(attended)[None], None
 
 

@@ -159,13 +159,20 @@ class Decoder:
             raise ValueError(f"{job.max_tokens} tokens do not fit {self.context_tokens}")
         known = _remembered(job)
         row = _Row(job, self.embed([job.prompt_ids[known:]] if known else job.prompt), known)
-        self._fit_cache([*self._rows, row])
+        self._make_room(row, job.memory.keys_and_values if job.memory else None)
         if memory := job.memory:
-            if memory.keys_and_values is not None:
-                self._cache.write(len(self._rows), memory.keys_and_values, known)
             memory.tokens, memory.keys_and_values, memory.reused_tokens = (), None, known
         self._rows.append(row)
         return row
+
+    def _make_room(self, row: _Row, remembered: Tensor | None) -> None:
+        if remembered is None:
+            self._fit_cache([*self._rows, row])
+        elif self._rows or remembered.shape[-2] < row.needed_positions:
+            self._fit_cache([*self._rows, row])
+            self._cache.write(len(self._rows), remembered, row.length)
+        else:  # Late in a call, a copy would take as long as four steps.
+            self._cache.adopt(remembered)
 
     def _forward(self, joining: _Row | None) -> Tensor | None:
         """Return the next logits of each of the first rows: of all that are past their prompts."""
@@ -223,7 +230,7 @@ class Decoder:
         row = self._rows[index]
         if memory := row.job.memory:
             with contextlib.suppress(torch.OutOfMemoryError):  # Then it is all read again.
-                memory.keys_and_values = self._cache.read(index, row.length)
+                memory.keys_and_values = self._cache.take(index, row.length)
                 memory.tokens = [*row.job.prompt_ids, *row.tokens][: row.length]
 
     def _fit_cache(self, rows: Sequence[_Row]) -> None:

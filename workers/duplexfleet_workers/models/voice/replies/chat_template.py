@@ -1,6 +1,7 @@
 """From a prompt to the tokens of a checkpoint's chat template."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -23,20 +24,27 @@ _NO_WORDS = Message("", "user", "...")
 class ChatTemplate:
     """Any thread may use it."""
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        context_tokens: int,
+        reread_tokens: float = math.inf,
+    ) -> None:
         if not tokenizer.chat_template:
             raise ValueError("it has no chat template: choose an instruct model")
         self.knows_tools = "tool" in str(tokenizer.chat_template)
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._context_tokens = context_tokens
+        self._reread_tokens = reread_tokens
         self._counts: dict[int, int] = {}  # Else each turn would count the whole call again.
         markers = [t for t in tokenizer.get_added_vocab() if len(t) > 1 and not t.isspace()]
         self._marker = re.compile("|".join(map(re.escape, [*markers, *tool_talk.TAGS])))
 
     def tokens(self, prompt: Prompt) -> list[int]:
         room = self._context_tokens - prompt.max_new_tokens - len(self._render(prompt, [_NO_WORDS]))
-        return self._render(prompt, prompt.fitted(self._tokens_of, room))
+        return self._render(prompt, prompt.fitted(self._tokens_of, room, self._reread_tokens))
 
     def tokens_ahead(self, prompt: Prompt) -> list[int]:
         """They begin as those of the next turn will."""

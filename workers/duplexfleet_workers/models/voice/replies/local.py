@@ -26,6 +26,7 @@ from duplexfleet_workers.runtime.batching import ModelThread
 from duplexfleet_workers.runtime.session import Session
 
 _MAX_BATCH = 64
+_CPU_REREAD_TOKENS = 512  # About what a CPU reads while the caller asks a question.
 
 
 @dataclass
@@ -55,7 +56,8 @@ class LocalModel(ReplyModel):
         self.grammars = Grammars(tokenizer, model.config.vocab_size)
         self.batcher = thread.batcher(decoder.step, _MAX_BATCH)
         context_tokens = min(settings.context_tokens, decoder.context_tokens)
-        self._template = ChatTemplate(tokenizer, self.vocabulary, context_tokens)
+        reread_tokens = _CPU_REREAD_TOKENS if device.type == "cpu" else context_tokens
+        self._template = ChatTemplate(tokenizer, self.vocabulary, context_tokens, reread_tokens)
         self.chooses_tools = self._template.knows_tools
         # A template that refuses a system message should say so now, not at the first call.
         self._first_tokens = self._template.tokens_ahead(Prompt(Setup(instructions="."), [], 1))

@@ -1,6 +1,7 @@
 """What a model is asked to answer, and how much of it fits."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,22 +30,27 @@ class Prompt:
             return ()
         return tuple(tool for tool in setup.tools if setup.required_tool in ("", tool.name))
 
-    def fitted(self, tokens_of: Callable[[Item], int], room_tokens: int) -> list[Item]:
+    def fitted(
+        self, tokens_of: Callable[[Item], int], room_tokens: int, reread_tokens: float = math.inf
+    ) -> list[Item]:
         """The items that fit beside the instructions and the answer. The oldest turns roll off.
 
         They go several at a time, and the same history is always cut at the same place. So from
-        turn to turn the prompt mostly only grows, and a cache of its start stays good.
+        turn to turn the prompt mostly only grows, and a cache of its start stays good. What is
+        left after a cut has to be read again: no more than `reread_tokens`, unless the caller says.
         """
         pinned = list(itertools.takewhile(_is_system, self.items))
         rest = self.items[len(pinned) :]
         room = min(room_tokens, self.setup.max_history_tokens or room_tokens)
         room -= sum(map(tokens_of, pinned))
         before = [0, *itertools.accumulate(map(tokens_of, rest))]
+        keep = room * self.setup.retention_ratio
+        if self.setup.retention_ratio == Setup().retention_ratio:
+            keep = min(keep, reread_tokens)
         start = 0
         for end in range(1, len(rest) + 1):
             if self.setup.rolls_off and before[end] - before[start] > room:
                 cuts = [at for at in range(start, end) if _is_user(rest[at])]
-                keep = room * self.setup.retention_ratio
                 fitting = (at for at in cuts if before[end] - before[at] <= keep)
                 start = next(fitting, None) or _last_cut(cuts, before[: end + 1], room)
         if start and start == len(rest) - 1 and isinstance(rest[start], ToolResult):
