@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 from duplexfleet.errors import FleetError
 from duplexfleet.media.clips import ClipLimits, open_clip
 from duplexfleet.media.containers import open_container
+from duplexfleet.media.mp4_index import has_huge_index
 from duplexfleet.media.pictures import decode_photo, decode_picture
 from tests.support import footage
 from tests.support.footage import clip, difference, plain, saved
@@ -152,6 +153,9 @@ def test_an_animation_that_is_cut_within_a_header_is_named():
     assert "cut short" in refusal(decode_photo, still.removesuffix(b";") + b",\0\0", 8)
 
 
+BOX_KINDS = st.sampled_from(b"moov trak stbl hdlr stts stsc stsz stco free".split())
+
+
 def box(kind, body):
     return struct.pack(">I", len(body) + 8) + kind + body
 
@@ -179,13 +183,27 @@ def opens(file):
 def test_millions_of_pcm_samples_are_taken_unless_their_chunks_would_make_a_huge_index():
     file = io.BytesIO()
     with av.open(file, "w", format="mov") as out:
+        out.metadata["title"] = "Die Kunstszene, by postcode"  # It holds two tables' names.
         stream = out.add_stream("pcm_s16le", 48_000, layout="mono")
         second = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.int16), "s16", "mono")
         second.sample_rate = 48_000
         for _ in range(90):
             out.mux(stream.encode(second))
     assert opens(file.getvalue())
+    one_long_chunk = {"stsc": (2, 1, 1600, 1, 1800, 520_000, 1), "stco": (1800, *[48] * 1800)}
+    assert opens(with_tables(file.getvalue(), **one_long_chunk))  # Sound that outlasts its video.
     assert not opens(with_tables(file.getvalue(), stsc=(1, 1, 2**30, 1), stco=(5, *[48] * 5)))
+
+
+@given(
+    st.recursive(
+        st.binary(max_size=40),
+        lambda inner: st.builds(box, BOX_KINDS, inner) | st.lists(inner).map(b"".join),
+    )
+)
+def test_any_boxes_get_an_estimate_and_none_within_a_tag_counts(boxes):
+    has_huge_index(boxes)  # It must not raise.
+    assert not has_huge_index(box(b"moov", box(b"udta", box(b"\xa9nam", boxes))))
 
 
 def test_a_compressed_header_is_not_inflated():

@@ -102,6 +102,12 @@ def test_a_cut_leaves_little_to_read_again_unless_the_caller_wants_more(setup, m
     assert sum(map(size_of, kept)) == most_read
 
 
+def test_a_cut_keeps_the_answer_that_the_new_question_is_about():
+    turns = [Message(str(n), ("user", "assistant")[n % 2], "123456789") for n in range(29)]
+    turns += [Message("long", "assistant", "a" * 99), Message("new", "user", "The second one.")]
+    assert Prompt(Setup(), turns, 1).fitted(size_of, 400, reread_tokens=60) == turns[-3:]
+
+
 def test_a_turn_that_is_too_long_is_named_and_does_not_spoil_the_next():
     long = Message("", "user", "a" * 99)
     with pytest.raises(FleetError, match="last turn are 40 tokens over"):

@@ -16,6 +16,7 @@ from duplexfleet.media.audio import NO_SAMPLES, Resampler, Samples, as_samples
 from duplexfleet.media.containers import open_container, packets_of
 
 MAX_FILE_S = 3600
+_MAX_TRACKS = 128  # A film's subtitles and fonts are tracks too.
 
 _DEMUXERS = "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,amr,asf,mov,matroska,mpegts,avi"
 _CONTAINERS = "WAV, MP3, FLAC, Ogg, M4A, AAC, AIFF, CAF, AU, AMR, WMA, MP4, WebM, MPEG-TS, AVI"
@@ -67,7 +68,7 @@ def _open(data: bytes) -> InputContainer:
         raise FleetError(Code.INVALID_MEDIA, "the file is empty")
     if _ends_early(data):
         raise _damaged()
-    if (container := open_container(data, _DEMUXERS, MAX_FRAME_SIDE_PX)) is not None:
+    if (container := open_container(data, _DEMUXERS, MAX_FRAME_SIDE_PX, _MAX_TRACKS)) is not None:
         return container
     if data.startswith(_SIGNATURES) or data[4:8] == b"ftyp":
         raise _damaged()

@@ -48,7 +48,9 @@ def _let_in_beside_callers(
     oldest = next((ticket for ticket in waiting if ticket.is_in_background), None)
     if oldest is None or any(ticket.is_in_background for ticket in joined):
         return live
-    return [oldest, *live] if oldest.is_overdue or not (live or joined) else live
+    if not oldest.is_overdue and (live or joined):
+        return live
+    return [ticket for ticket in waiting if ticket is oldest or not ticket.is_in_background]
 
 
 class Batcher(Generic[Job, Result]):

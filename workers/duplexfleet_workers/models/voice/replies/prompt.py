@@ -37,7 +37,8 @@ class Prompt:
 
         They go several at a time, and the same history is always cut at the same place. So from
         turn to turn the prompt mostly only grows, and a cache of its start stays good. What is
-        left after a cut has to be read again: no more than `reread_tokens`, unless the caller says.
+        left after a cut has to be read again: unless the caller says how much, that is the last two
+        turns, and earlier ones only within `reread_tokens`.
         """
         pinned = list(itertools.takewhile(_is_system, self.items))
         rest = self.items[len(pinned) :]
@@ -45,13 +46,14 @@ class Prompt:
         room -= sum(map(tokens_of, pinned))
         before = [0, *itertools.accumulate(map(tokens_of, rest))]
         keep = room * self.setup.retention_ratio
-        if self.setup.retention_ratio == Setup().retention_ratio:
-            keep = min(keep, reread_tokens)
+        if self.setup.retention_ratio != Setup().retention_ratio:
+            reread_tokens = math.inf
         start = 0
         for end in range(1, len(rest) + 1):
             if self.setup.rolls_off and before[end] - before[start] > room:
                 cuts = [at for at in range(start, end) if _is_user(rest[at])]
-                fitting = (at for at in cuts if before[end] - before[at] <= keep)
+                quick = [at for at in cuts[:-2] if before[end] - before[at] <= reread_tokens]
+                fitting = (at for at in quick + cuts[-2:] if before[end] - before[at] <= keep)
                 start = next(fitting, None) or _last_cut(cuts, before[: end + 1], room)
         if start and start == len(rest) - 1 and isinstance(rest[start], ToolResult):
             start -= 1  # It means nothing without its call.
