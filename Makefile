@@ -50,5 +50,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # vLLM-Omni and moshi are test oracles. They run without their own dependencies.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable ".[all,dev]"
-	$(PIP) --no-deps --upgrade --target $(VENV)/oracles moshi vllm-omni
+	$(PIP) --no-deps --no-compile --upgrade --target $(VENV)/oracles moshi vllm-omni
 	@touch $@

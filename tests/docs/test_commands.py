@@ -24,7 +24,7 @@ COMMANDS = [
     for block in BLOCKS
     for match in filter(None, map(INVOCATION.fullmatch, block.commands))
 ]
-OF_OTHER_PROGRAMS = {"--init", "--build-arg", "--scale"}
+OF_OTHER_PROGRAMS = {"--init", "--build-arg", "--scale", "--no-deps"}
 
 
 class _AcceptedError(Exception):

@@ -42,7 +42,8 @@ RUN_ELSEWHERE = {
     ("operations", "ACL SETUSER"): "operations/test_inspection.py::test_doctor_works_without",
 }
 NOT_RUN = {
-    ("README", "make run"): "It installs the project, and downloads real models",
+    ("README", "make test"): "It installs the project, and runs these very tests",
+    ("README", "pip install"): "tests/commands/test_install.py installs in both ways",
     ("architecture", "⇄"): "It is a diagram",
     ("benchmarks", "python -m"): "It is a benchmark; tests/lockstep runs the module briefly",
     ("deploy", "docker build"): "It needs Docker",
