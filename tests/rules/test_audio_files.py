@@ -146,6 +146,15 @@ def test_a_file_that_lasts_too_long_is_refused(monkeypatch):
     assert (code, "limit of 1 s" in message) == (Code.LIMIT_EXCEEDED, True)
 
 
+@pytest.mark.parametrize("variant", ["flac", "ogg-opus", "m4a", "mp3-with-cover"])
+def test_a_file_that_says_it_lasts_too_long_is_refused_before_it_is_decoded(variant, monkeypatch):
+    monkeypatch.setattr("duplexfleet.media.audio_files.MAX_FILE_S", 2)
+    packets = []
+    with pytest.raises(FleetError, match="limit of 2 s"):
+        decode_file(encoded(SWEEP, RATE_HZ, variant), RATE_HZ, lambda: packets.append(1))
+    assert len(packets) <= 2  # The cover, and the first of the sound.
+
+
 def test_a_silent_film_has_no_audio_track():
     data = footage.clip([footage.plain("red")] * 3)
     assert refusal(data) == (Code.INVALID_MEDIA, "the file has no audio track")

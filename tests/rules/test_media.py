@@ -206,6 +206,40 @@ def test_any_boxes_get_an_estimate_and_none_within_a_tag_counts(boxes):
     assert not has_huge_index(box(b"moov", box(b"udta", box(b"\xa9nam", boxes))))
 
 
+def test_a_header_that_is_too_intricate_to_estimate_is_refused(monkeypatch):
+    whole = clip([plain("red")])
+    monkeypatch.setattr("duplexfleet.media.mp4_index._MAX_BOXES", 5000)
+    for unit, taken, refused in [(b"stsz", 4000, 4100), (b"skip", 4900, 5100)]:
+        assert not has_huge_index(whole + box(unit, bytes(8)) * taken)
+        assert has_huge_index(whole + box(unit, bytes(8)) * refused)
+    assert has_huge_index(whole + box(b"stsc", bytes(12 * 500_001)))
+
+
+def with_tracks(count, container="matroska"):
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as out:
+        streams = [out.add_stream("mpeg4", 4, width=320, height=180) for _ in range(count)]
+        for stream in streams:
+            out.mux([*stream.encode(av.VideoFrame.from_image(SCENE)), *stream.encode(None)])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("tracks", "probed"), [(2, 2), (3, 0), (24, 0)])
+def test_many_video_tracks_get_no_decoder_each_and_the_first_is_still_read(tracks, probed):
+    file = with_tracks(tracks)
+    with open_container(file, "matroska", 4096) as container:
+        formats = [stream.codec_context.format for stream in container.streams]
+    assert len(formats) - formats.count(None) == probed  # Only a decoder knows the format.
+    assert difference(read(file)[0], SCENE) < 4
+
+
+def test_tracks_past_the_limit_are_refused_in_mp4_and_ignored_in_matroska():
+    assert read(with_tracks(24, "mp4"))
+    assert "invalid_media" in refusal(read, with_tracks(25, "mp4"))
+    with open_container(with_tracks(25), "matroska", 4096) as container:
+        assert len(container.streams) == 24
+
+
 def test_a_compressed_header_is_not_inflated():
     whole = clip([plain("red")])
     at = whole.rindex(b"moov") - 4

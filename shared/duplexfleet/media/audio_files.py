@@ -16,7 +16,7 @@ from duplexfleet.media.audio import NO_SAMPLES, Resampler, Samples, as_samples
 from duplexfleet.media.containers import open_container, packets_of
 
 MAX_FILE_S = 3600
-_MAX_TRACKS = 128  # A film's subtitles and fonts are tracks too.
+_MAX_TRACKS = 128  # A film's subtitles are tracks too.
 
 _DEMUXERS = "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,amr,asf,mov,matroska,mpegts,avi"
 _CONTAINERS = "WAV, MP3, FLAC, Ogg, M4A, AAC, AIFF, CAF, AU, AMR, WMA, MP4, WebM, MPEG-TS, AVI"
@@ -108,7 +108,7 @@ def _frames(
     if "mp4" in kind and any(entry.pos + entry.size > len(data) for entry in stream.index_entries):
         raise _damaged()
     decoded_s = end_s = 0.0
-    first_at = 0
+    stated_s: float | None = None
     has_skipped = False
     for packet in packets_of(container, len(data)):
         check()
@@ -116,7 +116,9 @@ def _frames(
             end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not stream:
             continue
-        first_at = first_at or packet.pos or 0
+        if stated_s is None:
+            stated_s = _stated_length_s(kind, stream, data, packet.pos or 0)
+            _check_length(stated_s)
         try:
             frames = stream.decode(packet)
         except av.InvalidDataError:
@@ -131,19 +133,28 @@ def _frames(
                 message = f"a rate of {frame.sample_rate} Hz is not within {allowed}"
                 raise FleetError(Code.INVALID_AUDIO, message)
             decoded_s += frame.samples / frame.sample_rate
-            if decoded_s > MAX_FILE_S + _LENGTH_MARGIN_S:
-                message = f"the audio is over the limit of {MAX_FILE_S} s"
-                raise FleetError(Code.LIMIT_EXCEEDED, message)
+            _check_length(decoded_s)
             yield frame
     if "matroska" in kind:  # It states only the length of its longest track.
-        stated_s = (container.duration or 0) / av.time_base
-        is_short = end_s < stated_s - max(_LENGTH_MARGIN_S, stated_s / 20)
-    else:
-        stated_s = float((stream.duration or 0) * (stream.time_base or 0))
-        is_exact = kind in ("flac", "ogg") or (kind == "mp3" and _counts_frames(data, first_at))
-        is_short = is_exact and decoded_s < stated_s - _LENGTH_MARGIN_S
+        longest_s = (container.duration or 0) / av.time_base
+        is_short = end_s < longest_s - max(_LENGTH_MARGIN_S, longest_s / 20)
+    else:  # An MP4's track may have gaps, and its index has been checked.
+        is_short = "mp4" not in kind and decoded_s < (stated_s or 0) - _LENGTH_MARGIN_S
     if is_short or (has_skipped and not decoded_s):
         raise _damaged()
+
+
+def _stated_length_s(kind: str, stream: AudioStream, data: bytes, audio_at: int) -> float:
+    """0 if the container has none, or only a guess."""
+    is_stated = _counts_frames(data, audio_at) if kind == "mp3" else kind in ("flac", "ogg")
+    if is_stated or "mp4" in kind:
+        return float((stream.duration or 0) * (stream.time_base or 0))
+    return 0
+
+
+def _check_length(length_s: float) -> None:
+    if length_s > MAX_FILE_S + _LENGTH_MARGIN_S:
+        raise FleetError(Code.LIMIT_EXCEEDED, f"the audio is over the limit of {MAX_FILE_S} s")
 
 
 def _counts_frames(mp3: bytes, audio_at: int) -> bool:

@@ -11,6 +11,7 @@ from duplexfleet.limits import MIB
 from duplexfleet.media.mp4_index import has_huge_index
 
 _SIZE_MARGIN_PX = 64  # Codecs pad a frame to whole blocks.
+_MAX_PROBED_VIDEO_TRACKS = 2  # A film and its cover.
 _MAX_EXPANSION = 2  # Bytes of packets for each byte of the file. An edit list may repeat some.
 
 
@@ -30,10 +31,19 @@ def open_container(
     options = pixel_limit(side_px) | {
         "format_whitelist": demuxers,
         "protocol_whitelist": "none",
-        # Opening probes every track, by default with a decoded frame of each.
         "max_streams": str(max_tracks),
         "skip_frame": "all",
     }
+    # Opening starts a decoder for every track, to learn what the container leaves unsaid. Some
+    # reserve 60 MiB whatever the pixel limit, so the tracks are first counted without any.
+    unprobed = _open(data, options | {"codec_whitelist": "none"})
+    if unprobed is None or len(unprobed.streams.video) > _MAX_PROBED_VIDEO_TRACKS:
+        return unprobed
+    unprobed.close()
+    return _open(data, options)
+
+
+def _open(data: bytes, options: dict[str, str]) -> InputContainer | None:
     try:
         return av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError):

@@ -7,23 +7,33 @@ tables elsewhere can get past it.
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _MAX_ENTRIES = 4_000_000  # Half a day of film. FFmpeg takes 36 bytes for each.
 _MAX_SAMPLES_PER_BYTE = 2
 _PCM_SAMPLES_PER_ENTRY = 160  # At least.
+_MAX_BOXES = 1_000_000  # A fragment has about seven.
+_MAX_TABLES = 4096
+_MAX_RUN_BYTES = 12 * 500_000
 _MAX_DEPTH = 10  # As FFmpeg's.
 # FFmpeg takes a table from any of these. It reads `free` and `hoov` if it finds no `moov`.
 _PARENTS = b"moov trak mdia minf stbl dinf edts mvex moof traf tref udta free hoov".split()
-_TABLES = b"cmov hdlr stts stsc stsz stz2 stco co64".split()
+_TABLES = b"trak cmov hdlr stts stsc stsz stz2 stco co64".split()  # Each `trak` parts them.
 
+_Box = tuple[bytes, memoryview]
 _Track = dict[bytes, list[memoryview]]
 
 
 def has_huge_index(data: bytes) -> bool:
     """False for a file of another sort."""
+    boxes = _boxes(memoryview(data))
+    wanted = (box for box in itertools.islice(boxes, _MAX_BOXES) if box[0] in _TABLES)
+    tables = list(itertools.islice(wanted, _MAX_TABLES))
+    run_bytes = sum(len(body) for kind, body in tables if kind == b"stsc")
+    if next(boxes, None) or run_bytes > _MAX_RUN_BYTES:  # Even an estimate would take too long.
+        return True
     samples = pcm_entries = 0
-    for track in _tracks(data):
+    for track in _tracks(tables):
         if track[b"cmov"]:  # Compressed, as QuickTime once could.
             return True
         if _is_pcm(track):
@@ -35,18 +45,18 @@ def has_huge_index(data: bytes) -> bool:
     return samples + pcm_entries > _MAX_ENTRIES or samples > _MAX_SAMPLES_PER_BYTE * len(data)
 
 
-def _tracks(data: bytes) -> Iterator[_Track]:
+def _tracks(tables: Iterable[_Box]) -> Iterator[_Track]:
     track: _Track = defaultdict(list)
-    for kind, body in _boxes(memoryview(data)):
+    for kind, body in tables:
         if kind == b"trak":
             yield track
             track = defaultdict(list)
-        elif kind in _TABLES:
+        else:
             track[kind].append(body)
     yield track
 
 
-def _boxes(data: memoryview, depth: int = 0) -> Iterator[tuple[bytes, memoryview]]:
+def _boxes(data: memoryview, depth: int = 0) -> Iterator[_Box]:
     at = 0
     while at + 16 <= len(data) and depth <= _MAX_DEPTH:
         size, kind, long_size = struct.unpack_from(">I4sQ", data, at)
