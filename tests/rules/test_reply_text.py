@@ -10,7 +10,7 @@ from duplexfleet.conversation import Message, Setup, Speech, ToolCall, ToolResul
 from duplexfleet.errors import FleetError
 from duplexfleet_workers.models.voice.history import MAX_ITEMS, Entry, History, Playback
 from duplexfleet_workers.models.voice.replies.clauses import Clauses, speakable
-from duplexfleet_workers.models.voice.replies.prompt import Prompt, chat_messages, text_of
+from duplexfleet_workers.models.voice.replies.prompt import Cut, Prompt, chat_messages, text_of
 from duplexfleet_workers.models.voice.replies.tool_talk import CallWatch
 
 
@@ -102,10 +102,22 @@ def test_a_cut_leaves_little_to_read_again_unless_the_caller_wants_more(setup, m
     assert sum(map(size_of, kept)) == most_read
 
 
-def test_a_cut_keeps_the_answer_that_the_new_question_is_about():
+@pytest.mark.parametrize("question", [["The second one."], ["The", "second one."]])
+def test_a_cut_keeps_the_answer_that_the_new_question_is_about(question):
     turns = [Message(str(n), ("user", "assistant")[n % 2], "123456789") for n in range(29)]
-    turns += [Message("long", "assistant", "a" * 99), Message("new", "user", "The second one.")]
-    assert Prompt(Setup(), turns, 1).fitted(size_of, 400, reread_tokens=60) == turns[-3:]
+    turns += [Message("long", "assistant", "a" * 99), *(Message(q, "user", q) for q in question)]
+    assert Prompt(Setup(), turns, 1).fitted(size_of, 400, reread_tokens=60) == turns[28:]
+
+
+def test_a_cut_stays_while_the_history_forgets_its_oldest_items():
+    turns = [Message(str(n), ("user", "assistant")[n % 2], "x" * (n * 7 % 19)) for n in range(600)]
+    cut, starts = Cut(), []
+    for end in range(201, 600, 2):
+        prompt = Prompt(Setup(), turns[end - 201 : end], 1, cut=cut)
+        starts.append(prompt.fitted(size_of, 400, reread_tokens=60)[0])
+    assert len(set(starts)) < len(starts) / 10
+    whole = Prompt(Setup(rolls_off=False), turns, 1, cut=cut)
+    assert whole.fitted(size_of, 10**6) == turns
 
 
 def test_a_turn_that_is_too_long_is_named_and_does_not_spoil_the_next():

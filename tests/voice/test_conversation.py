@@ -146,6 +146,21 @@ async def test_noise_that_cut_off_a_reply_before_it_was_heard_leaves_the_questio
         assert session.output.of(e.ItemDone)[-1].item.role == "assistant"
 
 
+async def test_only_the_conversations_own_responses_share_its_cut(parrot):
+    cuts = []
+
+    class Noter(Player):
+        def reply(self, session, prompt, meter):
+            cuts.append(prompt.cut)
+            return super().reply(session, prompt, meter)
+
+    own_input = e.Respond(items=(Message("", "user", "Hi."),))
+    async with call(with_stages(parrot, replier=Noter(list, AudioSpec(24_000)))) as session:
+        for request in (e.Respond(), e.Respond(is_aside=True), own_input, e.Respond()):
+            await session.settle(request)
+    assert [cut is cuts[0] for cut in cuts] == [True, False, False, True]
+
+
 async def test_references_cannot_multiply_a_prompt_and_long_instructions_are_warned_of(parrot):
     async with call(parrot) as session:
         await session.feed(e.Configure(Change.of(instructions="word " * 6000)))

@@ -17,7 +17,7 @@ from duplexfleet_workers.models.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.replies import local
 from duplexfleet_workers.models.voice.replies.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.replies.local import LocalModel
-from duplexfleet_workers.models.voice.replies.prompt import Prompt
+from duplexfleet_workers.models.voice.replies.prompt import Cut, Prompt
 from duplexfleet_workers.models.voice.replies.seam import Meter
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.runtime.session import Session
@@ -141,6 +141,20 @@ async def test_the_limit_cuts_a_reply_short_and_a_cancel_stops_the_decoder(model
         len({(await reply(model, session, asking(story, 6, temperature=2.0)))[0] for _ in "abc"})
         > 1
     )
+
+
+async def test_what_is_read_ahead_is_never_wasted_at_a_roll_off():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL_LM)
+    template = ChatTemplate(tokenizer, Vocabulary(tokenizer), 600, reread_tokens=150)
+    items, cut, lengths = [], Cut(), []
+    for turn in range(40):
+        ahead = template.tokens_ahead(Prompt(Setup(), items, 50, cut=cut))
+        items.append(Message(f"q{turn}", "user", f"What comes after {turn}? " * (1 + turn % 4)))
+        asked = template.tokens(Prompt(Setup(), items, 50, cut=cut))
+        assert asked[: len(ahead) - 8] == ahead[:-8]  # All but the stand-in for the question.
+        items.append(Message(f"a{turn}", "assistant", f"That is {turn + 1}."))
+        lengths.append(len(asked))
+    assert lengths != sorted(lengths)
 
 
 async def test_a_callers_text_never_becomes_a_control_token_and_the_prompt_fits():

@@ -13,7 +13,7 @@ from duplexfleet_workers.models.voice.answer import Answer
 from duplexfleet_workers.models.voice.hearing.scribe import Scribe
 from duplexfleet_workers.models.voice.history import MAX_CHARS, Entry, History
 from duplexfleet_workers.models.voice.outgoing import contents_of
-from duplexfleet_workers.models.voice.replies.prompt import Prompt, text_of
+from duplexfleet_workers.models.voice.replies.prompt import Cut, Prompt, text_of
 from duplexfleet_workers.models.voice.stages import Stages
 from duplexfleet_workers.runtime.session import Session, explain
 
@@ -37,6 +37,7 @@ class Responder:
         self._history = history
         self._scribe = scribe
         self._on_end = on_end
+        self._cut = Cut()
         self._reading_ahead: asyncio.Task[None] | None = None
 
     @property
@@ -83,7 +84,7 @@ class Responder:
 
     async def _read_ahead(self, setup: Setup) -> None:
         try:
-            prompt = await self._prompt(setup, list(self._history.entries), is_aside=False)
+            prompt = await self._prompt(setup, list(self._history.entries), Respond())
             await self._stages.replier.prepare(self._session, prompt)
         except Exception as error:  # The reply will meet the same trouble, and report it.
             explain(error, self._session.id, Code.MODEL_ERROR, "reading ahead failed")
@@ -92,7 +93,7 @@ class Responder:
         self, answer: Answer, entries: list[Entry]
     ) -> AsyncGenerator[Content, None]:
         replier, request = self._stages.replier, answer.request
-        prompt = await self._prompt(answer.setup, entries, request.is_aside)
+        prompt = await self._prompt(answer.setup, entries, request)
         has_own_instructions = request.change and "instructions" in request.change.fields
         if _ends_in_noise(prompt.items) and not has_own_instructions:
             return
@@ -103,7 +104,7 @@ class Responder:
             async for content in contents:
                 yield content
 
-    async def _prompt(self, setup: Setup, entries: list[Entry], is_aside: bool) -> Prompt:
+    async def _prompt(self, setup: Setup, entries: list[Entry], request: Respond) -> Prompt:
         item_ids = {entry.item.id for entry in entries}
         recorded = self._history.recordings if self._stages.replier.listens else {}
         recordings = {
@@ -114,7 +115,8 @@ class Responder:
         await self._scribe.transcribed(item_ids - recordings.keys())
         items = [entry.as_heard for entry in entries]
         max_new_tokens = setup.max_output_tokens or self._stages.settings.max_new_tokens
-        return Prompt(setup, items, max_new_tokens, recordings, is_aside)
+        cut = Cut() if request.is_aside or request.items is not None else self._cut
+        return Prompt(setup, items, max_new_tokens, recordings, request.is_aside, cut)
 
 
 def _ends_in_noise(items: Sequence[Item]) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from duplexfleet.conversation import Item, Message
@@ -17,6 +18,7 @@ from duplexfleet_workers.models.voice.replies.prompt import (
 )
 
 _MESSAGE_FRAME_TOKENS, _TOOL_FRAME_TOKENS = 8, 32
+_QUESTION_TOKENS = 100  # Half a minute of speech.
 _REMEMBERED_COUNTS = 65_536
 _NO_WORDS = Message("", "user", "...")
 
@@ -42,14 +44,14 @@ class ChatTemplate:
         markers = [t for t in tokenizer.get_added_vocab() if len(t) > 1 and not t.isspace()]
         self._marker = re.compile("|".join(map(re.escape, [*markers, *tool_talk.TAGS])))
 
-    def tokens(self, prompt: Prompt) -> list[int]:
+    def tokens(self, prompt: Prompt, spare_tokens: int = 0) -> list[int]:
         room = self._context_tokens - prompt.max_new_tokens - len(self._render(prompt, [_NO_WORDS]))
+        room -= min(spare_tokens, room // 8)
         return self._render(prompt, prompt.fitted(self._tokens_of, room, self._reread_tokens))
 
     def tokens_ahead(self, prompt: Prompt) -> list[int]:
-        """They begin as those of the next turn will."""
-        items = [*prompt.items, _NO_WORDS]
-        return self.tokens(Prompt(prompt.setup, items, prompt.max_new_tokens))
+        """They begin as the next turn's will: what its question would push out goes now."""
+        return self.tokens(replace(prompt, items=[*prompt.items, _NO_WORDS]), _QUESTION_TOKENS)
 
     def _tokens_of(self, item: Item) -> int:
         frame = _MESSAGE_FRAME_TOKENS if isinstance(item, Message) else _TOOL_FRAME_TOKENS

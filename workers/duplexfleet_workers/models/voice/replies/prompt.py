@@ -13,6 +13,16 @@ from duplexfleet.media.audio import Samples
 ChatMessage = dict[str, Any]
 
 
+@dataclass
+class Cut:
+    """Where a conversation was last cut, so that its next prompt begins at the same place."""
+
+    after_id: str | None = None
+
+    def place_in(self, items: Sequence[Item]) -> int:
+        return next((at for at in range(1, len(items)) if items[at - 1].id == self.after_id), 0)
+
+
 @dataclass(frozen=True)
 class Prompt:
     setup: Setup  # With the worker's instructions and voice filled in.
@@ -21,6 +31,7 @@ class Prompt:
     # The newest spoken turns at 16 kHz, by item id. Of the others only the transcript is left.
     recordings: Mapping[str, Samples] = field(default_factory=dict)
     is_aside: bool = False  # The conversation will not go on from here.
+    cut: Cut = field(default_factory=Cut)
 
     @property
     def tools(self) -> tuple[Tool, ...]:
@@ -35,10 +46,10 @@ class Prompt:
     ) -> list[Item]:
         """The items that fit beside the instructions and the answer. The oldest turns roll off.
 
-        They go several at a time, and the same history is always cut at the same place. So from
-        turn to turn the prompt mostly only grows, and a cache of its start stays good. What is
-        left after a cut has to be read again: unless the caller says how much, that is the last two
-        turns, and earlier ones only within `reread_tokens`.
+        They go several at a time, and `cut` is moved past them. So from turn to turn the prompt
+        mostly only grows, and a cache of its start stays good. What is left after a cut has to be
+        read again: unless the caller says how much, that is the last two turns, and earlier ones
+        only within `reread_tokens`.
         """
         pinned = list(itertools.takewhile(_is_system, self.items))
         rest = self.items[len(pinned) :]
@@ -48,12 +59,14 @@ class Prompt:
         keep = room * self.setup.retention_ratio
         if self.setup.retention_ratio != Setup().retention_ratio:
             reread_tokens = math.inf
-        start = 0
-        for end in range(1, len(rest) + 1):
+        start = self.cut.place_in(rest) if self.setup.rolls_off else 0
+        for end in range(start + 1, len(rest) + 1):
             if self.setup.rolls_off and before[end] - before[start] > room:
                 cuts = [at for at in range(start, end) if _is_user(rest[at])]
-                quick = [at for at in cuts[:-2] if before[end] - before[at] <= reread_tokens]
-                fitting = (at for at in quick + cuts[-2:] if before[end] - before[at] <= keep)
+                turns = [at for at in cuts if at == start or not _is_user(rest[at - 1])]
+                two_turns_tokens = before[end] - before[min(turns[-2:], default=start)]
+                most = min(keep, max(reread_tokens, two_turns_tokens))
+                fitting = (at for at in cuts if before[end] - before[at] <= most)
                 start = next(fitting, None) or _last_cut(cuts, before[: end + 1], room)
         if start and start == len(rest) - 1 and isinstance(rest[start], ToolResult):
             start -= 1  # It means nothing without its call.
@@ -61,6 +74,7 @@ class Prompt:
             what = "last turn" if self.setup.rolls_off else "conversation"
             message = f"the instructions and the {what} are {over} tokens over the context's limit"
             raise FleetError(Code.LIMIT_EXCEEDED, message)
+        self.cut.after_id = rest[start - 1].id if start else None
         return [*pinned, *rest[start:]]
 
 
