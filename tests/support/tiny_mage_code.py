@@ -77,6 +77,13 @@ class TinyMage(PreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(WIDTH, config.text_config.vocab_size, bias=False)
         self.post_init()
 
+    @classmethod
+    def from_pretrained(cls, folder, *args, **options):
+        """Like Mage-VL's, it takes the result for a model, whatever the options."""
+        loaded = super().from_pretrained(folder, *args, **options)
+        loaded.model.gate_folder = str(folder)
+        return loaded
+
     def get_input_embeddings(self):
         return self.model.language_model.get_input_embeddings()
 

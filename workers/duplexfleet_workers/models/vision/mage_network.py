@@ -40,6 +40,7 @@ class MageNetwork:
         self, folder: str, device: torch.device, dtype: torch.dtype, attention: str = "sdpa"
     ) -> None:
         self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+        # Not `load_whole`: its own `from_pretrained` fails if asked which weights are missing.
         model = AutoModelForCausalLM.from_pretrained(
             folder, trust_remote_code=True, dtype=dtype, attn_implementation=attention
         )
