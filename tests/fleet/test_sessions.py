@@ -163,6 +163,18 @@ async def test_a_slow_open_holds_up_nobody(fleet):
         assert types(await slow.until("response.delta"))[0] == "session.created"
 
 
+async def test_an_open_that_never_ends_is_given_up_and_its_slot_is_freed(fleet):
+    fleet.worker(*PROBE)
+    gateway = fleet.gateway()
+    async with dial(gateway, model="probe") as bystander:
+        await bystander.ask("limit_opening 0.1")
+        async with dial(gateway, model="probe", session_id="slow-open", greet=False) as slow:
+            (error,) = await slow.rest()
+        assert (error["code"], "limit of 0.1 s" in error["message"]) == ("model_error", True)
+        assert gateway.active_sessions() == 1
+        assert await bystander.ask("count 2") == "0 1 "
+
+
 async def test_cancel_overtakes_queued_input_and_uploads_wait(fleet):
     fleet.worker(*PROBE)
     gateway = fleet.gateway()

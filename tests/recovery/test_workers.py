@@ -96,6 +96,18 @@ async def test_an_heir_that_cannot_restore_leaves_the_call_where_it_is(fleet):
     assert (error["code"], "restoring failed" in error["message"]) == ("model_error", True)
 
 
+async def test_a_restore_that_never_ends_is_given_up(fleet):
+    workers, gateway = fleet.workers(2, *PROBE, *QUICK, "--restore-limit", 0.1), fleet.gateway()
+    async with dial(gateway, model="probe", session_id="slow-restore") as wire:
+        await wire.ask("count 1")
+        fleet.holder(workers).signal(signal.SIGKILL)
+        (error,) = await wire.rest()
+    assert (error["code"], error["message"]) == (
+        "model_error",
+        "restoring is over the limit of 0.1 s",
+    )
+
+
 async def test_a_session_that_kills_its_workers_is_ended_and_its_neighbours_survive(fleet):
     workers, gateway = fleet.workers(1, *PROBE, *QUICK), fleet.gateway()
     async with contextlib.AsyncExitStack() as stack:

@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 
 from duplexfleet.events import Audio, Text
+from duplexfleet_workers.runtime import driver
 from duplexfleet_workers.runtime.seam import Adapter, Model, ModelSpec
 from duplexfleet_workers.runtime.settings import ModelSettings
 
 
 class ProbeSettings(ModelSettings):
     warm_when: Path | None = None
+    restore_limit_s: float = driver.MAX_RESTORE_S
 
 
 class Probe(Model):
@@ -21,6 +23,7 @@ class Probe(Model):
     spec = ModelSpec(id="probe", input_modalities=("audio", "text"), output_modalities=("text",))
 
     def __init__(self, settings, thread):
+        driver.MAX_RESTORE_S = settings.restore_limit_s
         self.warm_when = settings.warm_when
         self.counter = thread.batcher(self.count, max_batch=64)
         self.blocker = thread.mapper(self.block, max_batch=1)
@@ -83,6 +86,8 @@ class ProbeAdapter(Adapter):
                 self.session.respond(getattr(self, name)(*args))
 
     async def restore(self, checkpoint):
+        if self.session.id == "slow-restore":
+            await self.model.released.wait()
         if self.session.id == "unrestorable":
             raise RuntimeError("secret detail")
 
@@ -116,6 +121,10 @@ class ProbeAdapter(Adapter):
     async def release(self):
         self.model.released.set()
         yield Text("released")
+
+    async def limit_opening(self, seconds):
+        driver.MAX_OPEN_S = float(seconds)
+        yield Text("limited")
 
     async def fail(self):
         raise RuntimeError("secret detail")
