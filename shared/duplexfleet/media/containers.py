@@ -35,7 +35,7 @@ def open_container(
         "skip_frame": "all",
     }
     # Opening starts a decoder for every track, to learn what the container leaves unsaid. Some
-    # reserve 60 MiB whatever the pixel limit, so the tracks are first counted without any.
+    # reserve many MiB whatever the pixel limit, so the tracks are first counted without any.
     unprobed = _open(data, options | {"codec_whitelist": "none"})
     if unprobed is None or len(unprobed.streams.video) > _MAX_PROBED_VIDEO_TRACKS:
         return unprobed
