@@ -104,7 +104,8 @@ def test_up_runs_jobs_and_expires_them_and_gives_each_child_a_metrics_port(tmp_p
         with Jobs(types.SimpleNamespace(url=url)) as jobs:
             job_id = jobs.submit(RED, "a.png")
             up.wait_for_line(f"job {job_id}: completed")
-            until(lambda: jobs.get(f"jobs/{job_id}/result").status_code == 404)
+            until(lambda: jobs.get(f"jobs/{job_id}").status_code == 404)
+            assert jobs.get(f"jobs/{job_id}/result").status_code == 404
             assert jobs.listed() == []
         up.wait_for_line(rf"vision .*metrics on \S+:{port}\n")
         up.wait_for_line(rf"jobs .*metrics on \S+:{port + 1}\n")
