@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation, PromptCache
 from duplexfleet_workers.models.common.text.int8 import can_quantise, quantise_linears
+from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 
 STOP = 3
 
@@ -41,8 +42,9 @@ class Pair:
         self.ours = copy.deepcopy(self.stock)
         self._generate = functools.cache(self._generate)  # Hypothesis repeats many prompts.
 
-    def decoder(self):
-        return Decoder(self.ours.model, self.ours.lm_head, [STOP], slice_tokens=16)
+    def decoder(self, stop_tokens=(STOP,)):
+        network = TorchNetwork(self.ours.model, self.ours.lm_head)
+        return Decoder(network, stop_tokens, slice_tokens=16)
 
     def expected(self, job):
         (ids,) = job.prompt
@@ -122,7 +124,7 @@ def test_a_prompt_cache_changes_no_output_however_the_history_is_edited_or_cut_o
 
 
 def test_a_cached_prompt_is_not_read_again(pair):
-    decoder = Decoder(pair.ours.model, pair.ours.lm_head, [], slice_tokens=16)
+    decoder = pair.decoder(stop_tokens=())
     prompt_cache = PromptCache()
     decode(decoder, {Generation([[7] * 300], 1, prompt_cache): (0, 999)})
     address = prompt_cache.keys_and_values.data_ptr()
@@ -155,7 +157,7 @@ def test_answers_go_on_while_a_long_prompt_is_read(pair):
 
 
 def test_a_short_question_overtakes_a_long_prompt_and_the_cache_shrinks_after_it(pair):
-    decoder = Decoder(pair.ours.model, pair.ours.lm_head, stop_tokens=[], slice_tokens=16)
+    decoder = pair.decoder(stop_tokens=())
     long, short = Generation([[7] * 300], 4), Generation([[5] * 9], 12)
     decoder.step([long])
     assert [len(tokens) for tokens, _ in decoder.step([long, short])] == [0, 1]

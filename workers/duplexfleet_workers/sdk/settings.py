@@ -29,5 +29,5 @@ class ModelSettings(Settings):
 class TorchSettings(ModelSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto",
-        description="precision of the weights; auto is bfloat16 on CUDA, else float32",
+        description="precision of the weights; auto is bfloat16 on CUDA, mostly 8 bits on a CPU",
     )

@@ -38,6 +38,11 @@ def placement(settings: TorchSettings) -> tuple["torch.device", "torch.dtype"]:
     return device, pick_dtype(settings.dtype, device)
 
 
+def is_quantised(settings: TorchSettings) -> bool:
+    """Whether models may run in 8 bits, as they do on a CPU unless `--dtype` names a precision."""
+    return settings.dtype == "auto" and placement(settings)[0].type == "cpu"
+
+
 def architecture_of(name: str, flag: str = "--model") -> str:
     with fetching(name, flag):
         # transformers writes configs with the standard `json`, and so with `Infinity` and `NaN`,

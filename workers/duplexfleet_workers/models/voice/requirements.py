@@ -16,7 +16,7 @@ INTERFACES: dict[StagePrefix, type] = {"asr": Recognizer, "llm": ReplyModel, "tt
 _MODULES = {
     "core": ("httpx", "icu4py", "onnxruntime"),
     "asr": ("silero_vad", "torch", "transformers"),
-    "llm": ("llguidance", "silero_vad", "torch", "transformers"),
+    "llm": ("llguidance", "onnx", "silero_vad", "torch", "transformers"),
     "tts": ("huggingface_hub", "piper"),
 }
 

@@ -3,17 +3,11 @@
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from duplexfleet_workers.models.common.text.attention import (
-    ATTENTION_NAME,
-    BatchKVCache,
-    TokenPacking,
-)
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
+from duplexfleet_workers.models.common.text.network import TextNetwork
 
 # Token ids, or embeddings of shape [token, width] from some other encoder.
 PromptPart = Sequence[int] | Tensor
@@ -84,8 +78,8 @@ class _DecoderRow:
 class Decoder:
     """Generates tokens for many jobs in one batch, which they join and leave between steps.
 
-    It owns the language model `body`, whose attention and linear layers it replaces, and the cache
-    of keys and values. Call it from the model's thread only.
+    It owns the language model `network` and the cache of keys and values. Call it from the model's
+    thread only.
 
     Each step prefills (reads) one slice of the shortest unread prompt, beside the other rows' next
     tokens. So a long prompt stops neither the answers in progress nor the short questions that
@@ -96,24 +90,14 @@ class Decoder:
     """
 
     def __init__(
-        self, body: Any, head: torch.nn.Module, stop_tokens: Collection[int], slice_tokens: int
+        self, network: TextNetwork, stop_tokens: Collection[int], slice_tokens: int
     ) -> None:
-        config = body.config
-        if getattr(config, "sliding_window", None):
-            raise ValueError("language models with sliding-window attention are not supported")
-        config._attn_implementation = ATTENTION_NAME
-        self.context_tokens: int = config.max_position_embeddings
-        self._body = pack_linears(body, usual_rows=16)
-        self._head = pack_linears(head, usual_rows=4)
-        self._embedding = body.get_input_embeddings()
+        self.context_tokens = network.context_tokens
+        self.vocabulary_size = network.vocabulary_size
+        self._network = network
         self._stop_tokens = frozenset(stop_tokens)
         self._slice_tokens = slice_tokens
-        channels = (
-            getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
-        )
-        self._cache = BatchKVCache(
-            config.num_hidden_layers, config.num_key_value_heads, channels, self._embedding.weight
-        )
+        self._cache = network.new_cache()
         self._rows: list[_DecoderRow] = []  # In the cache's order.
 
     @torch.inference_mode()
@@ -148,14 +132,8 @@ class Decoder:
         return results
 
     def embed(self, prompt: Sequence[PromptPart]) -> Tensor:
-        device = self._embedding.weight.device
         return torch.cat(
-            [
-                part
-                if isinstance(part, Tensor)
-                else self._embedding(torch.tensor(part, dtype=torch.long, device=device))
-                for part in prompt
-            ]
+            [part if isinstance(part, Tensor) else self._network.embed(part) for part in prompt]
         )
 
     def _grow_cache(self) -> dict[Generation, Outcome]:
@@ -226,19 +204,13 @@ class Decoder:
         if prefilling:
             parts.append(prefilling.unread_prompt[: self._slice_tokens])
             prefill_positions = range(prefilling.length, prefilling.length + len(parts[-1]))
-        packing = TokenPacking.build(
-            self._cache, [row.length for row in decoding], prefill_positions
+        logits = self._network.forward(
+            self._cache,
+            self.embed(parts),
+            [row.length for row in decoding],
+            prefill_positions,
+            ends_prompt=bool(prefilling and len(prefilling.unread_prompt) <= self._slice_tokens),
         )
-        hidden = self._body(
-            inputs_embeds=self.embed(parts)[None],
-            position_ids=packing.positions[None],
-            use_cache=False,
-            packing=packing,
-        ).last_hidden_state[0]
-        last_tokens = list(range(len(decoding)))
-        if prefilling and len(prefill_positions) == len(prefilling.unread_prompt):
-            last_tokens.append(len(hidden) - 1)
-        logits: Tensor | None = self._head(hidden[last_tokens]) if last_tokens else None
         for row in decoding:
             row.length += 1
         if prefilling:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from duplexfleet.conversation import Setup, new_id
 from duplexfleet.events import CallDelta, Text
-from duplexfleet_workers.models.common.text.checkpoints import decoder_for
+from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.text.decoder import Generation, PromptCache
 from duplexfleet_workers.models.common.text.sampling import SchemaConstraints, sampler
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
-from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.llm import tool_prompts
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate
+from duplexfleet_workers.models.voice.llm.loading import load_decoder
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import Meter, ReplyModel, ReplyPiece
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -57,11 +57,10 @@ class LocalLlm(ReplyModel):
     ) -> None:
         trust = {"trust_remote_code": settings.trust_remote_code}
         tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
-        model = load_whole(AutoModelForCausalLM, folder, dtype=dtype, **trust).to(device)
-        decoder = decoder_for(model, model.get_decoder())
+        decoder = load_decoder(folder, device, dtype, hub.is_quantised(settings), **trust)
         self.id = name
         self.vocabulary = Vocabulary(tokenizer)
-        self.schema_constraints = SchemaConstraints(tokenizer, model.config.vocab_size)
+        self.schema_constraints = SchemaConstraints(tokenizer, decoder.vocabulary_size)
         self.batcher = thread.batcher(decoder.step, _MAX_BATCH)
         context_tokens = min(settings.context_tokens, decoder.context_tokens)
         reprefill_tokens = _CPU_REPREFILL_TOKENS if device.type == "cpu" else context_tokens

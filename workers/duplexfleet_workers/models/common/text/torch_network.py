@@ -1,0 +1,39 @@
+"""A language model on transformers' own layers: the exact path, and the only one on a GPU."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from duplexfleet_workers.models.common.text.attention import ATTENTION_NAME, TokenPacking
+from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
+from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
+from duplexfleet_workers.models.common.text.network import TextNetwork
+
+
+class TorchNetwork(TextNetwork):
+    """It takes over `body` and `head`, and replaces their attention and linear layers."""
+
+    def __init__(self, body: Any, head: nn.Module) -> None:
+        super().__init__(body, body.get_input_embeddings().weight.dtype)
+        body.config._attn_implementation = ATTENTION_NAME
+        self._body = pack_linears(body, usual_rows=16)
+        self._head = pack_linears(head, usual_rows=4)
+
+    def forward(
+        self,
+        cache: BatchKVCache,
+        embeddings: Tensor,
+        decode_positions: list[int],
+        prefill_positions: range,
+        ends_prompt: bool,
+    ) -> Tensor | None:
+        packing = TokenPacking.build(cache, decode_positions, prefill_positions)
+        hidden = self._body(
+            inputs_embeds=embeddings[None],
+            position_ids=packing.positions[None],
+            use_cache=False,
+            packing=packing,
+        ).last_hidden_state[0]
+        last_tokens = [*range(len(decode_positions)), *([len(hidden) - 1] if ends_prompt else [])]
+        logits: Tensor | None = self._head(hidden[last_tokens]) if last_tokens else None
+        return logits

@@ -1,0 +1,38 @@
+"""Loading a language model onto the engine that suits it."""
+
+import logging
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from duplexfleet_workers.models.common.text.checkpoints import decoder_for
+from duplexfleet_workers.models.common.text.decoder import Decoder
+from duplexfleet_workers.models.common.text.onnx_graph import can_convert
+from duplexfleet_workers.models.common.text.onnx_network import OnnxNetwork
+from duplexfleet_workers.models.common.weights import load_whole
+
+log = logging.getLogger(__name__)
+
+
+def load_decoder(
+    folder: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_quantised: bool,
+    trust_remote_code: bool = False,
+) -> Decoder:
+    """It runs on ONNX Runtime if it `is_quantised` and can be converted, and else on torch."""
+    trust = {"trust_remote_code": trust_remote_code}
+    config = AutoConfig.from_pretrained(folder, **trust)
+    # A checkpoint's own code may compute something other than what its architecture's name says.
+    has_own_code = trust_remote_code and hasattr(config, "auto_map")
+    if is_quantised and can_convert(config) and not has_own_code:
+        log.info("the language model runs on ONNX Runtime, with 8-bit weights")
+        # In their stored precision the weights are only mapped, and are read only to convert them.
+        model = load_whole(AutoModelForCausalLM, folder, dtype="auto", **trust)
+        body = model.get_decoder()
+        return decoder_for(model, body, OnnxNetwork(body, model.lm_head, folder))
+    if is_quantised:
+        log.info("this language model has no 8-bit form, so it runs on torch")
+    model = load_whole(AutoModelForCausalLM, folder, dtype=dtype, **trust).to(device)
+    return decoder_for(model, model.get_decoder())
