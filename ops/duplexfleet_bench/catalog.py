@@ -8,6 +8,7 @@ from duplexfleet_bench import decoding, engine, load, lockstep, video, vision, v
 from duplexfleet_bench.chaos import campaign
 from duplexfleet_bench.crowd import measure as crowd
 from duplexfleet_bench.harness import Report
+from duplexfleet_bench.language import command as language
 from duplexfleet_bench.long import soak
 from duplexfleet_bench.long.calls import CALL_KINDS
 from duplexfleet_bench.plane import comparisons, measure
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "crowd": Benchmark(crowd.run, crowd.CrowdBenchSettings),
     "decoding": Benchmark(decoding.run, decoding.DecodingBenchSettings),
     "engine": Benchmark(engine.run, engine.EngineBenchSettings, describe=engine.describe),
+    "language": Benchmark(language.run, language.LanguageBenchSettings, ["voice"]),
     "load": Benchmark(load.run, load.LoadBenchSettings),
     "lockstep": Benchmark(lockstep.run, lockstep.LockstepBenchSettings, ["lockstep"]),
     "long": Benchmark(soak.run, soak.LongBenchSettings, list(CALL_KINDS)),

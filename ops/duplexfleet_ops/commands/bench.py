@@ -21,7 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         choices=BENCHMARKS,
         help="plane (echo sessions), chaos (calls, with faults), engine (lockstep, alone), "
         "crowd (calls beside a crowd), decoding (files, alone), long (one long call), "
-        "load (a fleet of yours), or a kind",
+        "language (tokens a second), load (a fleet of yours), or a kind",
     )
     reports.add_json_flag(parser)
     groups: dict[str, type[Settings]] = {}
