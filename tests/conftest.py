@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -25,6 +26,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith(("DUPLEXFLEET_", "OTEL_"))]:
     del os.environ[name]
 os.environ |= apart_from_other_fleets()
+# The graphs of throwaway checkpoints stay out of a developer's cache. A run's processes share one.
+_converted_graphs = tempfile.TemporaryDirectory(prefix="duplexfleet-graphs-")
+os.environ.setdefault("HF_ASSETS_CACHE", _converted_graphs.name)
 
 SCRIPTED_VOICE = tuple(
     f"tests/models/voice/test_{name}.py" for name in ("audio_routes", "openai", "talk", "vllm")

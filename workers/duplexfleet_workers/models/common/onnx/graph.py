@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-import torch
 from numpy.typing import NDArray
 from onnx import helper
 from torch import Tensor
@@ -19,11 +18,6 @@ _OPSETS = {"": 21, RUNTIME_DOMAIN: 1}
 _IR_VERSION = 10
 _INLINE_BYTES = 1024  # ONNX Runtime needs shapes and axes in the graph's own file.
 _ALIGNMENT_BYTES = 4096  # Weights that begin at a page can be mapped and need not be read.
-# Weights and inputs both have one scale for each block of this many channels. A language model's
-# rows hold a few huge values, and with a scale for the whole row the others would round to zero.
-_BLOCK_CHANNELS = 64
-_LEVELS, _ZERO_LEVEL = 127, 128
-_INT8_ARITHMETIC = 4  # A value of MatMulNBits' `accuracy_level`.
 
 
 class GraphWriter:
@@ -79,27 +73,6 @@ class GraphWriter:
         outputs = outputs or self.names(1)
         self._graph.node.append(helper.make_node(operator, inputs, outputs, **attributes))
         return outputs[0]
-
-    def linear_8bit(self, rows: str, weight: Tensor, bias: Tensor | None = None) -> str:
-        """A linear layer on 8-bit weights. No row's result depends on the rest of the batch."""
-        out_channels, in_channels = weight.shape
-        padded = torch.nn.functional.pad(weight.float(), (0, -in_channels % _BLOCK_CHANNELS))
-        blocks = padded.reshape(out_channels, -1, _BLOCK_CHANNELS)
-        scales = blocks.abs().amax(-1).clamp_min(1e-12) / _LEVELS
-        levels = (blocks / scales[..., None]).round_().add_(_ZERO_LEVEL).to(torch.uint8)
-        return self.node(
-            "MatMulNBits",
-            rows,
-            self.constant(levels),
-            self.constant(scales),
-            *([] if bias is None else ["", "", self.constant(bias)]),
-            domain=RUNTIME_DOMAIN,
-            K=in_channels,
-            N=out_channels,
-            bits=8,
-            block_size=_BLOCK_CHANNELS,
-            accuracy_level=_INT8_ARITHMETIC,
-        )
 
     def model(self) -> onnx.ModelProto:
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]

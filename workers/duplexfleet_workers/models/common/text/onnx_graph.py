@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from duplexfleet_workers.models.common.onnx.graph import RUNTIME_DOMAIN, GraphWriter
+from duplexfleet_workers.models.common.onnx.linear import Linears
 from duplexfleet_workers.models.common.text.network import head_channels
 
-GRAPH_NAME = "text-v1"
+VERSION = 1  # Raise it whenever the same checkpoint would give another graph.
 
 EMBEDDINGS = "embeddings"  # [row, token, width]
 LAST_POSITIONS = "last_positions"  # For each row, the position of its last token.
@@ -41,19 +42,20 @@ def cache_names(layer: int) -> list[tuple[str, str]]:
     return [(f"past_{part}{layer}", f"present_{part}{layer}") for part in ("keys", "values")]
 
 
-def write_graph(graph: GraphWriter, body: Any, head: Any) -> None:
+def write_graph(graph: GraphWriter, body: Any, head: Any, linears: Linears) -> None:
     hidden = graph.input(EMBEDDINGS, np.float32, ["row", "token", body.config.hidden_size])
     graph.input(LAST_POSITIONS, np.int32, ["row"])
     graph.input(REACH, np.int32, [1])
     rotary_tables = _rotary_tables(graph, body)
     for layer in body.layers:
         normed = _norm(graph, hidden, layer.input_layernorm)
-        hidden = graph.node("Add", hidden, _attention(graph, normed, layer, rotary_tables))
+        attended = _attention(graph, normed, layer.self_attn, rotary_tables, linears)
+        hidden = graph.node("Add", hidden, attended)
         normed = _norm(graph, hidden, layer.post_attention_layernorm)
-        hidden = graph.node("Add", hidden, _feed_forward(graph, normed, layer.mlp))
-    last = graph.node("Gather", hidden, graph.constant(np.array(-1)), axis=1)
-    logits = _linear(graph, _norm(graph, last, body.norm), head)
-    graph.node("Identity", logits, outputs=[graph.output(LOGITS)])
+        hidden = graph.node("Add", hidden, _feed_forward(graph, normed, layer.mlp, linears))
+    last = graph.node("Gather", hidden, graph.integers(-1), axis=1)
+    (logits,) = linears(graph, _norm(graph, last, body.norm), [head])
+    graph.node("Squeeze", logits, graph.integers(1), outputs=[graph.output(LOGITS)])
 
 
 def _rotary_tables(graph: GraphWriter, body: Any) -> list[str]:
@@ -63,17 +65,17 @@ def _rotary_tables(graph: GraphWriter, body: Any) -> list[str]:
     return [graph.constant(table[0].chunk(2, dim=-1)[0]) for table in tables]
 
 
-def _attention(graph: GraphWriter, hidden: str, layer: Any, rotary_tables: list[str]) -> str:
-    attention = layer.self_attn
-    config = attention.config
-    projections = attention.q_proj, attention.k_proj, attention.v_proj
+def _attention(
+    graph: GraphWriter, hidden: str, attention: Any, rotary_tables: list[str], linears: Linears
+) -> str:
+    config, projections = attention.config, [attention.q_proj, attention.k_proj, attention.v_proj]
     if hasattr(attention, "q_norm"):
-        queries, keys, values = (_linear(graph, hidden, each) for each in projections)
+        queries, keys, values = linears(graph, hidden, projections)
         queries = _norm_each_head(graph, queries, attention.q_norm)
         keys = _norm_each_head(graph, keys, attention.k_norm)
     else:
         # The operator takes all three side by side, in the place of the queries.
-        queries, keys, values = _linear(graph, hidden, *projections), "", ""
+        (queries,), keys, values = linears(graph, hidden, [_JoinedLinear(projections)]), "", ""
     shape = ["row", config.num_key_value_heads, "position", head_channels(config)]
     names = cache_names(attention.layer_idx)
     rotates = getattr(attention, "use_rope", True)
@@ -93,20 +95,21 @@ def _attention(graph: GraphWriter, hidden: str, layer: Any, rotary_tables: list[
         scale=attention.scaling,
         do_rotary=int(rotates),
     )
-    return _linear(graph, attended, attention.o_proj)
+    return linears(graph, attended, [attention.o_proj])[0]
 
 
-def _feed_forward(graph: GraphWriter, hidden: str, mlp: Any) -> str:
-    gate = _linear(graph, hidden, mlp.gate_proj)
+def _feed_forward(graph: GraphWriter, hidden: str, mlp: Any, linears: Linears) -> str:
+    gate, up = linears(graph, hidden, [mlp.gate_proj, mlp.up_proj])
     silu = graph.node("QuickGelu", gate, domain=RUNTIME_DOMAIN, alpha=1.0)
-    gated = graph.node("Mul", silu, _linear(graph, hidden, mlp.up_proj))
-    return _linear(graph, gated, mlp.down_proj)
+    return linears(graph, graph.node("Mul", silu, up), [mlp.down_proj])[0]
 
 
-def _linear(graph: GraphWriter, hidden: str, *layers: Any) -> str:
+class _JoinedLinear:
     """Linear layers that share an input, as one whose result has theirs side by side."""
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return graph.linear_8bit(hidden, torch.cat([layer.weight for layer in layers]), bias)
+
+    def __init__(self, layers: list[Any]) -> None:
+        self.weight = torch.cat([layer.weight for layer in layers])
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
 
 def _norm(graph: GraphWriter, hidden: str, norm: Any) -> str:

@@ -1,6 +1,5 @@
 """A language model on ONNX Runtime, with 8-bit weights: the default on a CPU."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from duplexfleet_workers.models.common.onnx.cache import open_converted
+from duplexfleet_workers.models.common.onnx.linear import blockwise_linears, rotated_linears
 from duplexfleet_workers.models.common.text import onnx_graph
 from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 from duplexfleet_workers.models.common.text.network import TextNetwork
@@ -24,8 +24,14 @@ class OnnxNetwork(TextNetwork):
 
     def __init__(self, body: Any, head: Any, checkpoint: str) -> None:
         super().__init__(body, torch.float32)
-        convert = functools.partial(onnx_graph.write_graph, body=body, head=head)
-        self._session = open_converted(checkpoint, onnx_graph.GRAPH_NAME, convert)
+        # With AVX2 alone, the blockwise layers read a prompt more slowly than float32 does.
+        is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        linears = rotated_linears if is_avx2 else blockwise_linears
+        self._session = open_converted(
+            checkpoint,
+            f"text-{'rotated' if is_avx2 else 'blockwise'}-v{onnx_graph.VERSION}",
+            lambda graph: onnx_graph.write_graph(graph, body, head, linears),
+        )
         self._binding = self._session.io_binding()
         self._bound_rows: object = None
 
