@@ -51,7 +51,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
             peer["peer"] = functools.partial(chats.peer_chat, url, kind.settings.instructions)
         # A call that has hung up may hold its slot a moment longer.
         fleet = await stack.enter_async_context(fleet_of(kind, 2 * settings.callers))
-        sides = {"fleet": functools.partial(chats.fleet_chat, fleet.url), **peer}
+        ours: chats.Side = functools.partial(chats.fleet_chat, fleet.url)
+        sides = {"fleet": ours} | peer
         report: Report = {"machine": machine(), "model": fleet.models[0]}
         for callers in sorted({1, settings.callers}):
             report[f"callers_{callers}"] = await speed.compare(sides, callers, settings.rounds)
