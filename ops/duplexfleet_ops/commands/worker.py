@@ -34,6 +34,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     # By default torch's threads spin between operations. On cores that are shared with anything
     # else, that makes a decoding step three to twenty times slower; sleeping costs a tenth.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # A batch's KV cache is allocated anew as callers join and leave. In small pages, that takes
+    # several times as long as filling it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # A download of weights cannot be cancelled, so until the worker installs its own handlers,
     # Ctrl-C ends the process at once.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
