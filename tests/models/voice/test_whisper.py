@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
@@ -15,7 +16,12 @@ from duplexfleet.media.audio import resample
 from duplexfleet_workers.models.common.hub import download
 from duplexfleet_workers.models.voice.stt import whisper
 from duplexfleet_workers.models.voice.stt.whisper import WhisperRecognizer
-from duplexfleet_workers.models.voice.stt.whisper_batch import Hypothesis, WhisperBatch, WhisperJob
+from duplexfleet_workers.models.voice.stt.whisper_batch import (
+    Hypothesis,
+    WhisperBatch,
+    WhisperJob,
+    WhisperRow,
+)
 from duplexfleet_workers.models.voice.stt.whisper_network import WhisperNetwork
 from duplexfleet_workers.sdk.session import Session
 from tests.support.offline import Recorder, model_thread
@@ -50,10 +56,11 @@ class WatchedRecognizer:
         self.windows = []  # Of the phrases that reached the model.
         step, seen = recognizer._batcher._step, set()
 
-        def watched_step(jobs):
+        def watched_step(rows):
+            jobs = [row.job for row in rows]
             self.windows += [job.features.shape[1] // 100 for job in jobs if job not in seen]
             seen.update(jobs)
-            return step(jobs)
+            return step(rows)
 
         recognizer._batcher._step = watched_step
 
@@ -72,10 +79,10 @@ async def watching(network):
 
 def decode(batch, schedule):
     """`schedule` maps each job to the steps at which it joins and leaves."""
-    endings, step = {}, 0
+    endings, step, rows = {}, 0, {job: WhisperRow(job) for job in schedule}
     while waiting := [j for j, (_, end) in schedule.items() if j not in endings and step < end]:
         jobs = [job for job in waiting if schedule[job][0] <= step]
-        for job, outcome in zip(jobs, batch.step(jobs), strict=True):
+        for job, outcome in zip(jobs, batch.step([rows[job] for job in jobs]), strict=True):
             if isinstance(outcome, Exception):
                 endings[job] = outcome
             elif outcome[1]:
@@ -191,7 +198,6 @@ def test_callers_join_leave_and_fail_without_touching_each_other(tiny):
             assert endings[job].tokens == expected.tokens
             log_probabilities = pytest.approx(expected.log_probabilities, abs=1e-3)
             assert endings[job].log_probabilities == log_probabilities
-        assert not batch._rows
 
 
 @pytest.mark.slow
@@ -211,11 +217,9 @@ async def test_a_cancel_stops_the_work_and_frees_its_memory(tiny, monkeypatch):
                 await task
         assert layers == [0]
         assert "weather" in (await watched.transcribe(spoken(WEATHER))).text
-    batch = WhisperBatch(tiny)
-    batch.step([WhisperJob(tiny.features(TONE, 400), "en", [], 4)])
-    assert batch._rows
-    batch.step([])
-    assert not batch._rows
+        task = None  # Its traceback holds the row.
+        gc.collect()
+        assert not [row for row in gc.get_objects() if type(row) is WhisperRow and not row.outcome]
 
 
 @pytest.mark.slow

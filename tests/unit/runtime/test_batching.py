@@ -72,7 +72,7 @@ async def test_slow_and_quick_steps_get_equal_time_not_equal_steps(monkeypatch):
     assert order[:42].count("slow") == 2
 
 
-async def steps_taken(has_callers, live_after_steps):
+async def steps_taken(has_callers, live_after_steps, can_pause=False, between_stages_s=0):
     """Three pieces of background work of three steps each, and a caller who comes meanwhile."""
     thread, steps, caller_is_due = batching.ModelThread(), [], asyncio.Event()
     thread.has_callers = lambda: has_callers
@@ -81,7 +81,7 @@ async def steps_taken(has_callers, live_after_steps):
         steps.append("".join(jobs))
         return [([], sum(job in batch for batch in steps) == 3) for job in jobs]
 
-    recognition, synthesis = thread.batcher(step, 8), thread.batcher(step, 8)
+    recognition, synthesis = thread.batcher(step, 8, can_pause), thread.batcher(step, 8)
 
     async def work(batcher, name):
         batching.in_background.set(name.islower())
@@ -91,6 +91,7 @@ async def steps_taken(has_callers, live_after_steps):
     async def caller():
         await caller_is_due.wait()
         await work(recognition, "H")
+        await asyncio.sleep(between_stages_s)
         await work(synthesis, "S")
 
     thread.on_step = lambda *_: len(steps) == live_after_steps and caller_is_due.set()
@@ -108,3 +109,32 @@ async def test_background_work_gives_way_to_a_caller(monkeypatch):
     assert max(sum(map(str.islower, batch)) for batch in steps) == 1
     monkeypatch.setattr(batching, "_MAX_BACKGROUND_WAIT_S", 0)
     assert "bH" in [batch[::-1] for batch in await steps_taken(True, 1)]
+
+
+async def test_background_work_that_can_pause_stays_out_of_a_callers_whole_turn(monkeypatch):
+    monkeypatch.setattr(batching, "_BACKGROUND_DELAY_S", 0.3)
+    monkeypatch.setattr(batching.Batcher, "_is_background_overdue", lambda _: False)
+    steps = await steps_taken(True, 1, can_pause=True, between_stages_s=0.001)
+    assert "".join(steps) == "aaHHHSSSabbbccc"
+
+
+async def test_background_work_keeps_its_share_beside_a_caller_who_never_stops(monkeypatch):
+    clock, steps = [0], []
+    monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: clock[0] / 100))
+
+    def step(items):
+        clock[0] += 1
+        steps.append("".join(items))
+        return [([None], True) if len(steps) >= 200 else ([], False) for _ in items]
+
+    async def work(name):
+        batching.in_background.set(name.islower())
+        await batcher.call(name)
+
+    monkeypatch.setattr(batching, "_BACKGROUND_DELAY_S", 0)
+    async with model_thread() as thread:
+        thread.has_callers = lambda: True
+        batcher = thread.batcher(step, 8, can_pause=True)
+        await asyncio.gather(*map(work, "abH"))
+    assert set(steps[:199]) == {"a", "H"}
+    assert 8 <= steps[:199].count("a") <= 10

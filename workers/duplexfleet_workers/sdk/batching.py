@@ -6,6 +6,7 @@ A work item is one piece of work for a batcher, such as a prompt to continue. `B
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
-from duplexfleet.process.tasks import wait_uninterrupted
+from duplexfleet.process.tasks import wait_uninterrupted, wait_up_to
 
 WorkItem = TypeVar("WorkItem")
 Result = TypeVar("Result")
@@ -26,6 +27,12 @@ Step = Callable[[Sequence[WorkItem]], Sequence[tuple[Sequence[Result], bool] | E
 # so its work has a lower priority on the model's thread.
 in_background: ContextVar[bool] = ContextVar("in_background", default=False)
 _MAX_BACKGROUND_WAIT_S = 5.0  # Background work that has waited this long runs all the same.
+_BACKGROUND_SHARE = (
+    0.05  # Of the thread's time, for work that can pause, while callers want it all.
+)
+# A caller's next stage usually reaches the thread a few milliseconds after its last one has left.
+# Background work stays off the thread for this long, or it would slip into each of those gaps.
+_BACKGROUND_DELAY_S = 0.05
 # In a session's tasks, its id. It tells whose work is waiting for the model's thread.
 current_session: ContextVar[str] = ContextVar("current_session", default="")
 
@@ -42,31 +49,10 @@ class _PendingItem(Generic[WorkItem, Result]):
         self.in_flight: asyncio.Future[Any] | None = None
         self.is_in_background = in_background.get()
         self.session_id = current_session.get()
-        # An item that has been in one step must be in every later one. A step function takes a
-        # missing item for one that has left, and frees its state.
+        # Unless it can pause, an item that has been in one step must be in every later one. A step
+        # function takes a missing item for one that has left, and frees its state.
         self.has_joined = False
         self.waiting_since = time.monotonic()
-
-    @property
-    def is_overdue(self) -> bool:
-        return time.monotonic() - self.waiting_since > _MAX_BACKGROUND_WAIT_S
-
-
-def _choose_with_live_work_first(
-    waiting: list[_PendingItem[WorkItem, Result]], joined: list[_PendingItem[WorkItem, Result]]
-) -> list[_PendingItem[WorkItem, Result]]:
-    """Return the waiting items that may join the batch, on a worker that has live callers.
-
-    Live callers' items always may. The oldest background item may too, if no other background item
-    is in the batch, and if it is overdue or would be alone.
-    """
-    live = [pending for pending in waiting if not pending.is_in_background]
-    oldest = next((pending for pending in waiting if pending.is_in_background), None)
-    if oldest is None or any(pending.is_in_background for pending in joined):
-        return live
-    if not oldest.is_overdue and (live or joined):
-        return live
-    return [pending for pending in waiting if pending is oldest or not pending.is_in_background]
 
 
 class Batcher(Generic[WorkItem, Result]):
@@ -78,9 +64,18 @@ class Batcher(Generic[WorkItem, Result]):
 
     After an item leaves unfinished there is always one more step without it, if need be with an
     empty batch, so a step function can release the item's memory by noticing that it is gone.
+
+    With `can_pause`, each item holds its own state instead, and may miss any step. Background items
+    then leave the batch for as long as callers need it, and there is no step for an item's leaving.
     """
 
-    def __init__(self, step: Step[WorkItem, Result], max_batch: int, wake: asyncio.Event) -> None:
+    def __init__(
+        self,
+        step: Step[WorkItem, Result],
+        max_batch: int,
+        wake: asyncio.Event,
+        can_pause: bool = False,
+    ) -> None:
         self.used_s = 0.0  # Time on the thread for each item. The batcher with the least goes next.
         # How many rows a step with these items computes. A step of 0 rows is left out of the
         # metrics.
@@ -88,8 +83,12 @@ class Batcher(Generic[WorkItem, Result]):
         self._step = step
         self._max_batch = max_batch
         self._wake = wake
+        self._can_pause = can_pause
         self._pending: list[_PendingItem[WorkItem, Result]] = []
         self._needs_cleanup_step = False
+        # Of the latest step that had a background item: when it ended, and how long it took.
+        self._background_ran_at = 0.0
+        self._background_step_s = 0.0
 
     @property
     def item_count(self) -> int:
@@ -100,17 +99,13 @@ class Batcher(Generic[WorkItem, Result]):
         return bool(self._pending) or self._needs_cleanup_step
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether this batcher goes ahead of those that have only background work.
+    def has_live_work(self) -> bool:
+        return any(not pending.is_in_background for pending in self._pending)
 
-        Overdue background work is urgent too. Only the oldest item counts for that, because the
-        others are waiting behind background work, not behind callers.
-        """
-        if self._needs_cleanup_step or any(
-            not pending.is_in_background for pending in self._pending
-        ):
-            return True
-        return bool(self._pending) and self._pending[0].is_overdue
+    @property
+    def is_urgent(self) -> bool:
+        """Whether this batcher goes ahead of those whose work is in the background and can wait."""
+        return self._needs_cleanup_step or self.has_live_work or self._is_background_overdue()
 
     def waiting_items(self) -> Iterator[tuple[str, float]]:
         """For each item that is not in a running step: its session, and since when it waits."""
@@ -142,7 +137,7 @@ class Batcher(Generic[WorkItem, Result]):
         finally:
             if not pending.is_finished:
                 self._remove(pending)
-                self._needs_cleanup_step = True
+                self._needs_cleanup_step = not self._can_pause
                 if pending.in_flight is not None:
                     with contextlib.suppress(Exception):
                         await wait_uninterrupted(pending.in_flight)
@@ -152,13 +147,16 @@ class Batcher(Generic[WorkItem, Result]):
         batch = self._next_batch(has_callers)
         self._needs_cleanup_step = False
         items = [pending.item for pending in batch]
-        work = submit(self._step, items)
+        began_at, work = time.monotonic(), submit(self._step, items)
         for pending in batch:
             pending.in_flight, pending.has_joined = work, True
         try:
             outcomes = list(zip(batch, await work, strict=True))
         except Exception as error:
             outcomes = [(pending, error) for pending in batch]
+        if any(pending.is_in_background for pending in batch):
+            self._background_ran_at = time.monotonic()
+            self._background_step_s = self._background_ran_at - began_at
         for pending, outcome in outcomes:
             pending.in_flight, pending.waiting_since = None, time.monotonic()
             pending.progressed.set()
@@ -174,9 +172,37 @@ class Batcher(Generic[WorkItem, Result]):
     def _next_batch(self, has_callers: bool) -> list[_PendingItem[WorkItem, Result]]:
         joined = [pending for pending in self._pending if pending.has_joined]
         waiting = [pending for pending in self._pending if not pending.has_joined]
-        if has_callers:
-            waiting = _choose_with_live_work_first(waiting, joined)
-        return (joined + waiting)[: self._max_batch]
+        batch = self._with_live_work_first(joined, waiting) if has_callers else joined + waiting
+        return batch[: self._max_batch]
+
+    def _with_live_work_first(
+        self,
+        joined: list[_PendingItem[WorkItem, Result]],
+        waiting: list[_PendingItem[WorkItem, Result]],
+    ) -> list[_PendingItem[WorkItem, Result]]:
+        """Choose the items of a step, on a worker that has live callers.
+
+        Background items run one at a time, so that their steps are short, and only if they are
+        overdue or would be alone. One that cannot pause stays in the batch until it is finished.
+        """
+        live = [pending for pending in joined + waiting if not pending.is_in_background]
+        oldest = [pending for pending in joined + waiting if pending.is_in_background][:1]
+        may_run = not live or self._is_background_overdue()
+        if self._can_pause:
+            return oldest if may_run else live
+        joins = oldest if may_run and not any(p.is_in_background for p in joined) else []
+        return joined + [pending for pending in waiting if pending in live or pending in joins]
+
+    def _is_background_overdue(self) -> bool:
+        oldest = next((pending for pending in self._pending if pending.is_in_background), None)
+        if oldest is None:
+            return False
+        allowed_s = _MAX_BACKGROUND_WAIT_S
+        if self._can_pause:
+            allowed_s = min(allowed_s, self._background_step_s / _BACKGROUND_SHARE)
+        # Time spent behind other background items does not count. If it did, a queue of them would
+        # all be overdue at once.
+        return time.monotonic() - max(oldest.waiting_since, self._background_ran_at) > allowed_s
 
     def _remove(self, pending: _PendingItem[WorkItem, Result]) -> None:
         if not pending.is_finished:
@@ -191,6 +217,9 @@ class ModelThread:
     rotation, a 2 s image encoding between every two 50 ms decoding steps would bring everyone's
     text to a standstill.
 
+    While the worker has callers, background work gets only the time that they leave, and a small
+    share besides so that it always ends.
+
     An error in a step fails only that step's items. A running step cannot be interrupted: the
     worker watches `busy_for_s` to notice one that hangs.
     """
@@ -202,10 +231,13 @@ class ModelThread:
         self._batchers: list[Batcher[Any, Any]] = []
         self._wake = asyncio.Event()
         self._step_began_at: float | None = None
+        self._live_step_ended_at = -math.inf
 
-    def batcher(self, step: Step[WorkItem, Result], max_batch: int) -> Batcher[WorkItem, Result]:
+    def batcher(
+        self, step: Step[WorkItem, Result], max_batch: int, can_pause: bool = False
+    ) -> Batcher[WorkItem, Result]:
         """Make a batcher for items that take any number of steps, like generating text."""
-        batcher = Batcher(step, max_batch, self._wake)
+        batcher = Batcher(step, max_batch, self._wake, can_pause)
         self._batchers.append(batcher)
         return batcher
 
@@ -249,14 +281,18 @@ class ModelThread:
     async def run(self) -> None:
         try:
             while True:
-                if waiting := [batcher for batcher in self._batchers if batcher.has_work]:
-                    urgent = [batcher for batcher in waiting if batcher.is_urgent]
+                self._wake.clear()
+                waiting = [batcher for batcher in self._batchers if batcher.has_work]
+                urgent = [batcher for batcher in waiting if batcher.is_urgent]
+                delay_s = self._live_step_ended_at + _BACKGROUND_DELAY_S - time.monotonic()
+                if not waiting:
+                    await self._wake.wait()
+                elif not urgent and delay_s > 0:
+                    await wait_up_to(self._wake, delay_s)
+                else:
                     await self._take_step(
                         min(urgent or waiting, key=lambda batcher: batcher.used_s)
                     )
-                else:
-                    self._wake.clear()
-                    await self._wake.wait()
         finally:
             self._executor.shutdown(wait=False)
 
@@ -266,11 +302,13 @@ class ModelThread:
         for other in self._batchers:
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
-        item_count = max(batcher.item_count, 1)
+        item_count, is_live = max(batcher.item_count, 1), batcher.has_live_work
         if rows := await batcher.take_step(self._submit, self.has_callers()):
             self.on_step(self.busy_for_s(), rows)
         batcher.used_s += self.busy_for_s() / item_count
         self._step_began_at = None
+        if is_live:
+            self._live_step_ended_at = time.monotonic()
 
     def _submit(self, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._executor, function, *args)

@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 
 from duplexfleet.media.audio import Samples
 from duplexfleet_workers.models.voice.stt.recognizer import Recognizer, Transcript
-from duplexfleet_workers.models.voice.stt.whisper_batch import Hypothesis, WhisperBatch, WhisperJob
+from duplexfleet_workers.models.voice.stt.whisper_batch import (
+    Hypothesis,
+    WhisperBatch,
+    WhisperJob,
+    WhisperRow,
+)
 from duplexfleet_workers.models.voice.stt.whisper_network import (
     FRAMES_PER_POSITION,
     SAMPLES_PER_POSITION,
@@ -54,11 +59,12 @@ class WhisperRecognizer(Recognizer):
         self._network = WhisperNetwork(folder, device, dtype)
         self.languages = frozenset(self._network.tokens.languages or ["en"])
         self._on_cpu = device.type == "cpu"
-        self._batcher = thread.batcher(WhisperBatch(self._network).step, 8 if self._on_cpu else 32)
+        step = WhisperBatch(self._network).step
+        self._batcher = thread.batcher(step, 8 if self._on_cpu else 32, can_pause=True)
 
     async def warm_up(self) -> None:
         features = self._network.features(np.zeros(0, np.float32), self._first_window(0))
-        await self._batcher.call(WhisperJob(features, "", [], 2))
+        await self._batcher.call(WhisperRow(WhisperJob(features, "", [], 2)))
 
     async def transcribe(
         self, session: Session, samples: Samples, language: str = "", prompt: str = ""
@@ -77,7 +83,7 @@ class WhisperRecognizer(Recognizer):
             job = await session.run_blocking(self._make_job, samples, window, language, prompt)
             if job is None:
                 return Transcript("", language or "en", positions, 0)
-            hypothesis = await self._batcher.call(job)
+            hypothesis = await self._batcher.call(WhisperRow(job))
             text, output_tokens = self._text_of(hypothesis)
             is_noise = _seems_noise(hypothesis)
             if is_noise and not is_one_word and _confidence(hypothesis) > _MIN_CONFIDENCE:

@@ -24,7 +24,7 @@ _SENTENCE_ENDS = ".", "?", "!", " ?", " !", '."', '?"', "\u3002", "\u061f"
 
 @dataclass(frozen=True, eq=False)
 class WhisperJob:
-    """One phrase to decode. Jobs are compared by identity."""
+    """One phrase to decode."""
 
     features: NDArray[np.float32]
     language: str  # Empty to detect it.
@@ -71,7 +71,9 @@ Outcome = tuple[Sequence[Hypothesis], bool] | Exception
 
 
 @dataclass(eq=False)
-class _WhisperRow:
+class WhisperRow:
+    """A job, with the tensors and tokens that the steps have made for it so far."""
+
     job: WhisperJob
     hidden: Tensor | None = None  # The encoder's state, until `cross_cache` is complete.
     stages_done: int = 0
@@ -95,8 +97,8 @@ class _WhisperRow:
 class WhisperBatch:
     """Each step does a slice of encoding, then gives every encoded phrase its next token.
 
-    It owns each job's tensors, and runs only on the model thread. A job that fails gets its
-    exception as its outcome, and the others go on.
+    It runs only on the model thread, and keeps nothing between steps, so a row may miss some. A row
+    that fails gets its exception as its outcome, and the others go on.
 
     A phrase first reads the start token alone. The scores after that token tell the language and
     whether anyone speaks. After a prompt, both answers would lean towards the prompt.
@@ -108,7 +110,6 @@ class WhisperBatch:
         self._encodes_together = not on_cpu
         self._stages = network.encoder_layers + network.decoder_layers
         self._slice_tokens = 64 if on_cpu else 2048
-        self._rows: dict[WhisperJob, _WhisperRow] = {}
         tokens = network.tokens
         self._language_tokens = list(tokens.languages.values())
         marks = (tokens.encode_text(mark) for mark in _SENTENCE_ENDS)
@@ -119,19 +120,15 @@ class WhisperBatch:
         masks[0, [token for token in tokens.suppressed_first if token <= tokens.end]] = -torch.inf
 
     @torch.inference_mode()
-    def step(self, jobs: Sequence[WhisperJob]) -> list[Outcome]:
-        """Advance `jobs`, and forget any that is no longer among them."""
-        self._rows = {job: self._rows.get(job) or _WhisperRow(job) for job in jobs}
-        rows = list(self._rows.values())
+    def step(self, rows: Sequence[WhisperRow]) -> list[Outcome]:
         if waiting := [row for row in rows if row.stages_done < self._stages]:
             self._encode_some(waiting)
         _run_isolating_failures(
             self._decode, self._within_slice([row for row in rows if row.pending_tokens])
         )
-        self._rows = {row.job: row for row in rows if row.outcome is None}
         return [row.outcome or ([], False) for row in rows]
 
-    def _encode_some(self, waiting: list[_WhisperRow]) -> None:
+    def _encode_some(self, waiting: list[WhisperRow]) -> None:
         network = self._network
         if self._encodes_together:
             rows = [row for row in waiting if row.positions == waiting[0].positions]
@@ -149,7 +146,7 @@ class WhisperBatch:
             layers_left -= 1 if rows[0].stages_done < network.encoder_layers else 2 / 12
             _run_isolating_failures(self._encode_stage, rows)
 
-    def _encode_stage(self, rows: list[_WhisperRow]) -> None:
+    def _encode_stage(self, rows: list[WhisperRow]) -> None:
         """Do one encoder layer or, after those, one decoder layer's cross-attention cache."""
         network, stage = self._network, rows[0].stages_done
         if stage == 0:
@@ -167,7 +164,7 @@ class WhisperBatch:
             if row.stages_done == self._stages:
                 row.hidden, row.pending_tokens = None, [network.tokens.start]
 
-    def _within_slice(self, rows: list[_WhisperRow]) -> list[_WhisperRow]:
+    def _within_slice(self, rows: list[WhisperRow]) -> list[WhisperRow]:
         """Every row that has a single token to read, and as many prompts as fill one slice."""
         chosen, free_tokens = [], self._slice_tokens
         for row in sorted(rows, key=lambda row: len(row.pending_tokens)):
@@ -176,7 +173,7 @@ class WhisperBatch:
                 free_tokens -= len(row.pending_tokens) - 1
         return chosen
 
-    def _decode(self, rows: list[_WhisperRow]) -> None:
+    def _decode(self, rows: list[WhisperRow]) -> None:
         network, tokens = self._network, self._network.tokens
         for row in rows:
             row.cache = row.cache or network.new_cache(self._cache_tokens(row.job))
@@ -228,7 +225,7 @@ class WhisperBatch:
         return Hypothesis(list(tokens.languages)[int(index)], float(probability), no_speech)
 
     def _extend(
-        self, row: _WhisperRow, hypothesis: Hypothesis, token: int, log_probability: float
+        self, row: WhisperRow, hypothesis: Hypothesis, token: int, log_probability: float
     ) -> None:
         hypothesis.log_probabilities.append(log_probability)
         if token != self._network.tokens.end:
@@ -241,7 +238,7 @@ class WhisperBatch:
 
 
 def _run_isolating_failures(
-    work: Callable[[list[_WhisperRow]], None], rows: list[_WhisperRow]
+    work: Callable[[list[WhisperRow]], None], rows: list[WhisperRow]
 ) -> None:
     """If `work` fails for the rows together, it is tried on each alone."""
     try:
