@@ -12,6 +12,7 @@ import numpy as np
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.launch.fleet import FleetPlan, LocalFleet
 from duplexfleet_ops.launch.kinds import Kind
+from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
 
 Report = dict[str, object]
@@ -19,12 +20,17 @@ Report = dict[str, object]
 HOST = "127.0.0.1"
 
 
+def overloadable_worker(slots: int) -> WorkerSettings:
+    """A benchmark may overload its worker on purpose, and its callers must still be admitted."""
+    return WorkerSettings(slots=slots, max_lag_s=3600)
+
+
 @contextlib.asynccontextmanager
-async def fleet_of(kind: Kind, slots: int) -> AsyncIterator[LocalFleet]:
-    """A private Redis, one gateway and one worker, each a process of its own."""
-    # A benchmark may overload its worker on purpose, and its callers must still be admitted.
-    worker = WorkerSettings(slots=slots, max_lag_s=3600)
-    fleet = LocalFleet(FleetPlan(GatewaySettings(port=0), worker, [kind]))
+async def fleet_of(kind: Kind, slots: int, runs_jobs: bool = False) -> AsyncIterator[LocalFleet]:
+    """A private Redis, a gateway, a worker and perhaps a job runner, each a process of its own."""
+    worker = overloadable_worker(slots)
+    runner = RunnerSettings() if runs_jobs else None
+    fleet = LocalFleet(FleetPlan(GatewaySettings(port=0), worker, [kind], runner=runner))
     async with fleet.started():
         yield fleet
 

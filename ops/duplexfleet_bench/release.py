@@ -1,15 +1,30 @@
 """A release from git's history, which runs with this environment's dependencies."""
 
+import asyncio
+import contextlib
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 import tomllib
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from duplexfleet.errors import SetupError
+from duplexfleet_bench.harness import HOST, free_ports, overloadable_worker
+from duplexfleet_ops.launch.child import Child
+from duplexfleet_ops.launch.kinds import Kind
 
 LAST_RELEASE = "8e173e9f3269e0929f6e61cc9d512a2982aa6061"
+
+_REPOSITORY = Path(__file__).parents[2]
+_POLL_S = 0.5
+_START_TIMEOUT_S = 600
+_STOP_TIMEOUT_S = 20
 
 
 class Release:
@@ -30,8 +45,48 @@ class Release:
         self.environment = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
+def has_history() -> bool:
+    """Whether this package is in a git checkout, and not installed from a wheel."""
+    return (_REPOSITORY / ".git").exists()
+
+
+@contextlib.asynccontextmanager
+async def release_gateway(release: str, kind: Kind, slots: int) -> AsyncIterator[str]:
+    """Run a revision's own `duplexfleet up` with the settings of `kind`, and yield its URL.
+
+    `release` may also be the URL of a gateway that is running already.
+    """
+    if release.startswith(("ws://", "wss://")):
+        yield release
+        return
+    (port,) = free_ports(1)
+    with tempfile.TemporaryDirectory(prefix="duplexfleet-") as folder:
+        unpacked = await asyncio.to_thread(Release, Path(folder), release)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("DUPLEXFLEET_")}
+        up = f"-P -m duplexfleet_ops up {kind.name} --host {HOST} --port {port}"
+        worker = overloadable_worker(slots).as_environment()
+        environment = inherited | worker | kind.settings.as_environment() | unpacked.environment
+        child = Child("release", [sys.executable, *up.split()], environment)
+        try:
+            await _until_serving(f"http://{HOST}:{port}", child)
+            yield f"ws://{HOST}:{port}"
+        finally:
+            await child.stop(signal.SIGINT, _STOP_TIMEOUT_S)
+
+
+async def _until_serving(url: str, child: Child) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_START_TIMEOUT_S), httpx.AsyncClient(trust_env=False) as client:
+            while child.status is None:
+                with contextlib.suppress(httpx.HTTPError):
+                    if (await client.get(f"{url}/v1/models")).raise_for_status().json()["data"]:
+                        return
+                await asyncio.sleep(_POLL_S)
+    raise SetupError("the release did not start: see its log above")
+
+
 def _git(revision: str, *args: str) -> bytes:
-    result = subprocess.run(["git", *args], cwd=Path(__file__).parents[2], capture_output=True)
+    result = subprocess.run(["git", *args], cwd=_REPOSITORY, capture_output=True)
     if result.returncode:
         raise SetupError(
             f"git cannot read release {revision}. In a shallow clone, run "

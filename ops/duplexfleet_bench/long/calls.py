@@ -16,12 +16,13 @@ from duplexfleet_bench import video, vision
 from duplexfleet_bench.callers import admitted_callers, send_frames
 from duplexfleet_bench.lockstep import LockstepBenchSettings
 from duplexfleet_bench.protocols import EchoProtocol, LockstepProtocol, RouteProtocol
-from duplexfleet_bench.voice import VoiceBenchSettings
-from duplexfleet_bench.voice_turns import take_turn, transcribed_call
+from duplexfleet_bench.voice.questions import LONG_ANSWERS, speaker_of
+from duplexfleet_bench.voice.turns import live_call
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _SCENES = 10
+_TURNS = 5
 _UNPACED_CHUNKS = 1e9
 
 Flags = Mapping[str, object]
@@ -31,7 +32,7 @@ Flags = Mapping[str, object]
 class TimedCall:
     """An open call. `time_units(n)` runs n more units, and returns each answered one's seconds."""
 
-    usual_units: int  # As many as the kind's own benchmark takes by default.
+    usual_units: int  # About as many as the kind's own benchmark takes by default.
     time_units: Callable[[int], Awaitable[list[float]]]
 
 
@@ -55,15 +56,14 @@ async def _frames(url: str, protocol: RouteProtocol) -> AsyncIterator[TimedCall]
 
 @contextlib.asynccontextmanager
 async def _turns(url: str, flags: Flags) -> AsyncIterator[TimedCall]:
-    from duplexfleet_bench.voice_speaker import speaker_of  # It imports torch.
-
     speaker = await asyncio.to_thread(speaker_of, VoiceSettings.load(flags).tts_voice)
-    async with transcribed_call(url) as call:
+    async with live_call(url) as caller:
 
         async def time_turns(count: int) -> list[float]:
-            return [(await take_turn(call, q, is_live=True)).wait_s for q in speaker.ask(count)]
+            questions = await asyncio.to_thread(speaker.ask, LONG_ANSWERS, count)
+            return [(await caller.ask(question)).wait_s for question in questions]
 
-        yield TimedCall(VoiceBenchSettings().turns, time_turns)
+        yield TimedCall(_TURNS, time_turns)
 
 
 @contextlib.asynccontextmanager

@@ -12,7 +12,7 @@ from duplexfleet.media.formats import AudioFormat
 from duplexfleet.process.tasks import running
 from duplexfleet_bench.quality.corpus import MU_LAW, RATE_HZ, Recording
 from duplexfleet_bench.quality.pauses import PausedSentence
-from duplexfleet_bench.voice_turns import play
+from duplexfleet_bench.voice.turns import play
 
 MAX_WAIT_S = 10.0
 

@@ -9,12 +9,11 @@ from unittest import mock
 
 import pytest
 
-from duplexfleet_bench import video, vision, voice
+from duplexfleet_bench import video, vision
 from duplexfleet_bench.vision_quality import command as vision_quality
 from tests.e2e.commands.leaky import DELAY_MS, LEAK_MIB
 from tests.support.duplex import MIRROR
 from tests.support.footage import clip, plain
-from tests.support.llm_servers import SMOL_LM
 from tests.support.processes import run
 
 
@@ -29,7 +28,7 @@ def fleet_in_this_process(in_process_fleet, monkeypatch):
         gateway = in_process_fleet.gateway()
         yield types.SimpleNamespace(url=gateway.url, models=list(gateway.models()))
 
-    for benchmark in (video, vision, vision_quality, voice):
+    for benchmark in (video, vision, vision_quality):
         monkeypatch.setattr(benchmark, "fleet_of", fleet_of)
 
 
@@ -137,15 +136,3 @@ def test_vision_quality_judges_each_crops_remarks_by_its_own_events(bench, tmp_p
     report = json.loads(result.stdout)
     assert (report["frames"], report["events"]) == (6, {"listed": 2, "noticed": 1})
     assert report["frames_with_nobody"] == {"remarks": 1, "claim_a_person": 0}
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("fleet_in_this_process")
-def test_voice_and_its_baseline_do_the_same_work(bench):
-    small = f"--callers 1 --turns 1 --max-new-tokens 6 --device cpu --model {SMOL_LM}"
-    result = bench("voice", *small.split(), "--asr-model", "openai/whisper-tiny", "--json")
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
-    assert (report["reply"]["tokens"], report["identical_replies"]) == (6, "2 of 2")
-    for shares in (report["fleet_shares"], report["baseline_shares"]):
-        assert sum(shares.values()) == pytest.approx(1, abs=0.03)

@@ -12,6 +12,8 @@ from duplexfleet_bench.chaos.faults import FAULTS
 from duplexfleet_bench.frame_times import FrameTimes, count_frames
 from duplexfleet_bench.load import LoadStep, next_count
 from duplexfleet_bench.long.soak import ratio
+from duplexfleet_bench.voice.conversations import Step
+from duplexfleet_bench.voice.turns import MeasuredTurn, Playback
 from tests.support.in_process import run_in_process
 
 
@@ -69,3 +71,19 @@ def test_a_report_keeps_its_values_as_json(monkeypatch, report):
     result = run_in_process("bench", "plane", "--json")
     assert (result.returncode, json.loads(result.stdout)) == (1, report)
     assert result.stdout.isascii()
+
+
+def test_playback_has_a_gap_only_when_audio_comes_after_the_last_has_been_played():
+    playback = Playback()
+    for length_s, now in (1, 10), (2, 11), (1, 11.1):
+        playback.add(length_s, now)
+    assert playback.gap_s == 0
+    playback.add(1, 14.55)
+    assert (playback.gap_s, playback.ends_at) == pytest.approx((0.5, 15.55))
+
+
+@pytest.mark.parametrize(("late", "gap_s", "is_held"), [(1, 0, True), (2, 0, False), (0, 1, False)])
+def test_callers_are_held_with_no_gap_and_a_tenth_of_turns_late(late, gap_s, is_held):
+    turns = [MeasuredTurn("", "", 1, [1 + 2 * (n < late)], Playback()) for n in range(10)]
+    turns[-1].playback.gap_s = gap_s
+    assert Step(2, late_s=2, turns=turns).is_held == is_held
