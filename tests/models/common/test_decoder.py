@@ -236,7 +236,7 @@ def test_tensor_code_imports_without_the_servers_dependencies():
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent}));"
         "from duplexfleet_workers.models.vision import mage_network, smolvlm_network;"
-        "from duplexfleet_workers.models.voice.stt import whisper_network;"
+        "from duplexfleet_workers.models.voice.stt import whisper_torch;"
         "from duplexfleet_workers.models.voice.omni import network"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

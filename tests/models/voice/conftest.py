@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from duplexfleet_workers.models.voice.stt import whisper
+from duplexfleet_workers.models.voice.stt import whisper, whisper_onnx
 from duplexfleet_workers.models.voice.tts import local, piper
 from tests.support.in_process import InProcessFleet
 from tests.support.llm_servers import ScriptedServer
@@ -16,7 +16,7 @@ VOICES = "en_US-ljspeech-medium,en_US-john-medium"
 @pytest.fixture(scope="package", autouse=True)
 def load_whisper():
     """Each Whisper checkpoint and Piper voice is loaded once. Neither keeps a session's state."""
-    load_whisper = functools.cache(whisper.WhisperNetwork)
+    load_whisper = functools.cache(whisper_onnx.OnnxWhisper)
     synthesizer_type, voices = piper.PiperVoiceModel, {}
 
     def load_voice(name, *arguments):
@@ -25,7 +25,7 @@ def load_whisper():
         return voices[name]
 
     with (
-        mock.patch.object(whisper, "WhisperNetwork", load_whisper),
+        mock.patch.object(whisper_onnx, "OnnxWhisper", load_whisper),
         mock.patch.object(piper, "PiperVoiceModel", load_voice),
     ):
         yield load_whisper

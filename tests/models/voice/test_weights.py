@@ -8,7 +8,7 @@ import transformers
 
 from duplexfleet_workers.models.voice.llm.local import LocalLlm
 from duplexfleet_workers.models.voice.settings import VoiceSettings
-from duplexfleet_workers.models.voice.stt.whisper_network import WhisperNetwork
+from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 
 WHERE = torch.device("cpu"), torch.float32
 
@@ -18,7 +18,7 @@ def whisper(folder):
         d_model=6, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=4, decoder_ffn_dim=4
     )
     transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
-    return lambda: WhisperNetwork(str(folder), *WHERE)
+    return lambda: TorchWhisper(str(folder), *WHERE)
 
 
 def local_llm(folder):

@@ -22,7 +22,7 @@ from duplexfleet_workers.models.voice.stt.whisper_batch import (
     WhisperJob,
     WhisperRow,
 )
-from duplexfleet_workers.models.voice.stt.whisper_network import WhisperNetwork
+from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 from duplexfleet_workers.sdk.session import Session
 from tests.support.offline import Recorder, model_thread
 from tests.support.speech import say, silence, words
@@ -41,13 +41,15 @@ def spoken(text, voice="john"):
 
 
 @pytest.fixture(scope="module")
-def tiny(load_whisper):
-    return load_whisper(download("openai/whisper-tiny"), CPU, torch.float32)
+def tiny():
+    """The exact path."""
+    return TorchWhisper(download("openai/whisper-tiny"), CPU, torch.float32)
 
 
 @pytest.fixture(scope="module")
 def base(load_whisper):
-    return load_whisper(download("openai/whisper-base"), CPU, torch.float32)
+    """The default on a CPU, in 8 bits."""
+    return load_whisper(download("openai/whisper-base"))
 
 
 class WatchedRecognizer:
@@ -71,9 +73,8 @@ class WatchedRecognizer:
 @contextlib.asynccontextmanager
 async def watching(network):
     async with model_thread() as thread:
-        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
-            patch.setattr(whisper, "WhisperNetwork", lambda *_: network)
-            recognizer = await thread.load(WhisperRecognizer, "", network.device, None, thread)
+        with ThreadPoolExecutor(2) as threads:
+            recognizer = await thread.load(WhisperRecognizer, network, thread)
             yield WatchedRecognizer(recognizer, Session("test", Recorder(), threads))
 
 
@@ -114,6 +115,21 @@ def test_the_full_window_equals_generate(tiny, prompt):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("prompt", ["", " The forecast said that it would rain in London." * 8])
+def test_8_bits_hear_what_float32_hears_whoever_else_speaks(tiny, load_whisper, prompt):
+    quantised, prompt_tokens = (
+        load_whisper(download("openai/whisper-tiny")),
+        tiny.tokens.encode_text(prompt),
+    )
+    job = WhisperJob(tiny.features(spoken(WEATHER), 400), "", prompt_tokens, 40)
+    exact, hypothesis = alone(tiny, job), alone(quantised, job)
+    assert (hypothesis.tokens, hypothesis.language) == (exact.tokens, exact.language)
+    assert hypothesis.mean_log_probability == pytest.approx(exact.mean_log_probability, abs=0.05)
+    other = WhisperJob(tiny.features(HISS, 500), "en", [], 20)
+    assert decode(WhisperBatch(quantised), {other: (0, 999), job: (2, 999)})[job] == hypothesis
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_multilingual", [False, True])
 async def test_mel_bins_and_control_tokens_come_from_the_checkpoint(tmp_path, is_multilingual):
     """Random weights, with tokens moved down as in `.en` checkpoints or up as in large-v3."""
@@ -147,7 +163,7 @@ async def test_mel_bins_and_control_tokens_come_from_the_checkpoint(tmp_path, is
     transformers.WhisperFeatureExtractor(feature_size=128).save_pretrained(tmp_path)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(f"{real}/{name}", tmp_path)
-    network, language = WhisperNetwork(tmp_path, CPU, torch.float32), "yue" * is_multilingual
+    network, language = TorchWhisper(tmp_path, CPU, torch.float32), "yue" * is_multilingual
     hypothesis = alone(network, WhisperJob(network.features(HISS, 1500), language, [7, 8], 8))
     options = {"language": "<|yue|>", "task": "transcribe"} if is_multilingual else {}
     assert hypothesis.tokens == generated(tmp_path, HISS, [7, 8], max_new_tokens=8, **options)
@@ -324,7 +340,7 @@ def test_a_loop_is_a_long_repetition_at_the_end(tokens, looped):
 @pytest.mark.gpu
 @pytest.mark.slow
 async def test_phrases_are_heard_together_on_cuda():
-    network = WhisperNetwork(download("openai/whisper-base"), torch.device("cuda"), torch.bfloat16)
+    network = TorchWhisper(download("openai/whisper-base"), torch.device("cuda"), torch.bfloat16)
     async with watching(network) as watched:
         heard = await asyncio.gather(*(watched.transcribe(spoken(t), "") for t in (WEATHER, TABLE)))
     assert [words(each.text) for each in heard] == [words(WEATHER), words(TABLE)]

@@ -109,6 +109,8 @@ def _recognizer(
         return RemoteRecognizer(server)
     from duplexfleet_workers.models.common import hub
     from duplexfleet_workers.models.voice.stt.whisper import WhisperRecognizer
+    from duplexfleet_workers.models.voice.stt.whisper_onnx import OnnxWhisper
+    from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 
     device, dtype = hub.placement(settings)
     name = stt_model_name(settings, device)
@@ -119,7 +121,9 @@ def _recognizer(
         )
     folder = hub.download(name, "--asr-model")
     with hub.loading(name, device, dtype):
-        return WhisperRecognizer(folder, device, dtype, thread)
+        is_quantised = hub.is_quantised(settings)
+        network = OnnxWhisper(folder) if is_quantised else TorchWhisper(folder, device, dtype)
+        return WhisperRecognizer(network, thread)
 
 
 def _reply_model(

@@ -15,7 +15,7 @@ INTERFACES: dict[StagePrefix, type] = {"asr": Recognizer, "llm": ReplyModel, "tt
 # By the end of the extra's name. Every voice worker needs "core", and each other one includes it.
 _MODULES = {
     "core": ("httpx", "icu4py", "onnxruntime"),
-    "asr": ("silero_vad", "torch", "transformers"),
+    "asr": ("onnx", "silero_vad", "torch", "transformers"),
     "llm": ("llguidance", "onnx", "silero_vad", "torch", "transformers"),
     "tts": ("huggingface_hub", "piper"),
 }

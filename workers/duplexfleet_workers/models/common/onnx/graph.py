@@ -74,6 +74,11 @@ class GraphWriter:
         self._graph.node.append(helper.make_node(operator, inputs, outputs, **attributes))
         return outputs[0]
 
+    def layer_norm(self, rows: str, norm: Any) -> str:
+        """`norm` is torch's `LayerNorm`."""
+        weights = self.constant(norm.weight), self.constant(norm.bias)
+        return self.node("LayerNormalization", rows, *weights, epsilon=norm.eps)
+
     def model(self) -> onnx.ModelProto:
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
         return helper.make_model(self._graph, ir_version=_IR_VERSION, opset_imports=opsets)

@@ -4,7 +4,6 @@ import math
 import re
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -53,12 +52,10 @@ class WhisperRecognizer(Recognizer):
     id = "Whisper"
     languages: frozenset[str]
 
-    def __init__(
-        self, folder: str, device: torch.device, dtype: torch.dtype, thread: ModelThread
-    ) -> None:
-        self._network = WhisperNetwork(folder, device, dtype)
+    def __init__(self, network: WhisperNetwork, thread: ModelThread) -> None:
+        self._network = network
         self.languages = frozenset(self._network.tokens.languages or ["en"])
-        self._on_cpu = device.type == "cpu"
+        self._on_cpu = network.device.type == "cpu"
         step = WhisperBatch(self._network).step
         self._batcher = thread.batcher(step, 8 if self._on_cpu else 32, can_pause=True)
 

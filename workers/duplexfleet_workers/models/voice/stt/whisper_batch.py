@@ -78,7 +78,7 @@ class WhisperRow:
     hidden: Tensor | None = None  # The encoder's state, until `cross_cache` is complete.
     stages_done: int = 0
     cross_cache: list[Tensor] = field(default_factory=list)
-    cache: list[Tensor] = field(default_factory=list)
+    cache: Tensor | None = None
     length: int = 0  # Positions of the cache that are filled.
     pending_tokens: list[int] = field(default_factory=list)
     hypothesis: Hypothesis | None = None
@@ -91,7 +91,7 @@ class WhisperRow:
     def end(self, outcome: Outcome) -> None:
         self.outcome, self.pending_tokens = outcome, []
         # The tensors are freed here, because an error's traceback may keep the row alive.
-        self.hidden, self.cross_cache, self.cache = None, [], []
+        self.hidden, self.cross_cache, self.cache = None, [], None
 
 
 class WhisperBatch:
@@ -108,7 +108,7 @@ class WhisperBatch:
         self._network = network
         on_cpu = network.device.type == "cpu"
         self._encodes_together = not on_cpu
-        self._stages = network.encoder_layers + network.decoder_layers
+        self._stages = network.encoder_layers + 1
         self._slice_tokens = 64 if on_cpu else 2048
         tokens = network.tokens
         self._language_tokens = list(tokens.languages.values())
@@ -129,7 +129,6 @@ class WhisperBatch:
         return [row.outcome or ([], False) for row in rows]
 
     def _encode_some(self, waiting: list[WhisperRow]) -> None:
-        network = self._network
         if self._encodes_together:
             rows = [row for row in waiting if row.positions == waiting[0].positions]
             rows, layers_left = rows[:_ENCODER_BATCH], math.inf
@@ -141,13 +140,11 @@ class WhisperBatch:
         while layers_left > 0 and (
             rows := [r for r in rows if not r.outcome and not r.pending_tokens]
         ):
-            # A cross-attention cache costs two width-by-width matrix products, and an encoder layer
-            # costs twelve.
-            layers_left -= 1 if rows[0].stages_done < network.encoder_layers else 2 / 12
+            layers_left -= 1
             _run_isolating_failures(self._encode_stage, rows)
 
     def _encode_stage(self, rows: list[WhisperRow]) -> None:
-        """Do one encoder layer or, after those, one decoder layer's cross-attention cache."""
+        """Do one encoder layer or, after those, the cross-attention caches."""
         network, stage = self._network, rows[0].stages_done
         if stage == 0:
             hidden = network.embed([row.job.features for row in rows])
@@ -156,9 +153,8 @@ class WhisperBatch:
         if stage < network.encoder_layers:
             hidden = network.encode(stage, hidden)
         else:
-            cross_caches = network.cross_attention_cache(stage - network.encoder_layers, hidden)
-            for row, cross_cache in zip(rows, cross_caches, strict=True):
-                row.cross_cache.append(cross_cache)
+            for row, cache in zip(rows, network.cross_attention_caches(hidden), strict=True):
+                row.cross_cache = cache
         for row, own in zip(rows, hidden, strict=True):
             row.hidden, row.stages_done = own, stage + 1
             if row.stages_done == self._stages:
@@ -175,12 +171,7 @@ class WhisperBatch:
 
     def _decode(self, rows: list[WhisperRow]) -> None:
         network, tokens = self._network, self._network.tokens
-        for row in rows:
-            row.cache = row.cache or network.new_cache(self._cache_tokens(row.job))
-        spans = [
-            TokenSpan(r.pending_tokens[: self._slice_tokens], r.length, r.cache, r.cross_cache)
-            for r in rows
-        ]
+        spans = [self._next_span(row) for row in rows]
         scores = network.decode(spans)
         masks = self._suppression_masks[
             [int(bool(row.hypothesis and row.hypothesis.tokens)) for row in rows]
@@ -209,6 +200,12 @@ class WhisperBatch:
                     if token != tokens.end:
                         row.hypothesis.end_probability = end
                     self._extend(row, row.hypothesis, token, log_probability)
+
+    def _next_span(self, row: WhisperRow) -> TokenSpan:
+        if row.cache is None:
+            row.cache = self._network.new_cache(self._cache_tokens(row.job))
+        tokens = row.pending_tokens[: self._slice_tokens]
+        return TokenSpan(tokens, row.length, row.cache, row.cross_cache)
 
     def _cache_tokens(self, job: WhisperJob) -> int:
         count = self._network.tokens.max_prefix_tokens + len(job.prompt) + job.max_new_tokens

@@ -1,5 +1,6 @@
-"""Whisper's tensor code: the spectrogram, the encoder, and the decoder with its caches."""
+"""What is common to both engines of Whisper: its tokens, its spectrogram and the interface."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
-from transformers import AutoTokenizer, WhisperFeatureExtractor, WhisperForConditionalGeneration
-
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
-from duplexfleet_workers.models.common.weights import load_whole
+from transformers import AutoTokenizer, WhisperFeatureExtractor
 
 SAMPLES_PER_POSITION = 320
 FRAMES_PER_POSITION = 2
@@ -70,29 +67,23 @@ class TokenSpan:
 
     tokens: Sequence[int]
     start: int
-    cache: Sequence[Tensor]
+    cache: Tensor
     cross_cache: Sequence[Tensor]
 
 
-class WhisperNetwork:
-    """Owns Whisper's weights, and no state of any phrase.
+class WhisperNetwork(ABC):
+    """Owns Whisper's weights, and no state of any phrase. `model` is transformers' own."""
 
-    It calls transformers' layers directly, because transformers' own model takes only 30 s windows,
-    and only one cache for a whole batch.
-    """
-
-    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        model = load_whole(WhisperForConditionalGeneration, folder, dtype=dtype).to(device)
-        self.device = device
+    def __init__(self, folder: str, model: Any) -> None:
+        self.device: torch.device = model.device
         self.tokens = WhisperTokens(AutoTokenizer.from_pretrained(folder), model.generation_config)
         self.window_positions: int = model.config.max_source_positions
         self.context_tokens: int = model.config.max_target_positions
         self.encoder_layers: int = model.config.encoder_layers
-        self.decoder_layers: int = model.config.decoder_layers
+        self._dtype: torch.dtype = model.dtype
+        self._decoder_layers: int = model.config.decoder_layers
         self._heads: int = model.config.decoder_attention_heads
-        self._encoder: Any = pack_linears(model.model.encoder, usual_rows=256)
-        self._decoder: Any = pack_linears(model.model.decoder, usual_rows=16)
-        self._head = pack_linears(model.proj_out, usual_rows=4)
+        self._channels: int = model.config.d_model // self._heads
         extractor = WhisperFeatureExtractor.from_pretrained(folder)
         self._mel_filters = np.ascontiguousarray(extractor.mel_filters.T, np.float32)
         self._hann_window = np.hanning(extractor.n_fft + 1)[:-1].astype(np.float32)
@@ -112,85 +103,22 @@ class WhisperNetwork:
         features: NDArray[np.float32] = np.maximum(level, level.max() - 8) / 4 + 1
         return features
 
+    def new_cache(self, tokens: int) -> Tensor:
+        shape = self._decoder_layers, 2, 1, self._heads, tokens, self._channels
+        return torch.empty(shape, dtype=self._dtype, device=self.device)
+
+    @abstractmethod
     def embed(self, features: Sequence[NDArray[np.float32]]) -> Tensor:
         """The encoder's input, [phrase, position, width]."""
-        encoder = self._encoder
-        batch = torch.from_numpy(np.stack(features)).to(encoder.conv1.weight)
-        hidden = gelu(encoder.conv2(gelu(encoder.conv1(batch)))).mT.contiguous()
-        embedded: Tensor = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
-        return embedded
 
+    @abstractmethod
     def encode(self, layer: int, hidden: Tensor) -> Tensor:
-        encoded: Tensor = self._encoder.layers[layer](hidden, None)
-        if layer == self.encoder_layers - 1:
-            encoded = self._encoder.layer_norm(encoded)
-        return encoded
+        """Run one layer of the encoder and, after the last, its closing norm."""
 
-    def cross_attention_cache(self, layer: int, encoded: Tensor) -> list[Tensor]:
-        """For each phrase, the keys and values of its audio for one decoder layer."""
-        attention = self._decoder.layers[layer].encoder_attn
-        keys = self._split_heads(attention.k_proj(encoded))
-        values = self._split_heads(attention.v_proj(encoded))
-        return [torch.stack(pair) for pair in zip(keys.split(1), values.split(1), strict=True)]
+    @abstractmethod
+    def cross_attention_caches(self, encoded: Tensor) -> list[list[Tensor]]:
+        """For each phrase and decoder layer, the keys and values of the audio."""
 
-    def new_cache(self, tokens: int) -> list[Tensor]:
-        like = self._decoder.embed_tokens.weight
-        shape = self.decoder_layers, 2, 1, self._heads, tokens, like.shape[1] // self._heads
-        return list(like.new_empty(shape))
-
+    @abstractmethod
     def decode(self, spans: Sequence[TokenSpan]) -> Tensor:
-        """Write each span to its cache, and score the token after it: [span, vocabulary].
-
-        The spans are packed into one sequence, so the weights are read once for all of them.
-        """
-        decoder, lengths = self._decoder, [len(span.tokens) for span in spans]
-        placed = [pair for span in spans for pair in enumerate(span.tokens, span.start)]
-        positions, tokens = torch.tensor(placed, device=self.device).T
-        hidden = (decoder.embed_tokens(tokens) + decoder.embed_positions.weight[positions])[None]
-        masks = [self._causal_mask(span) for span in spans]
-        for index, layer in enumerate(decoder.layers):
-            attention, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
-            new_keys_values = self._split_heads(
-                torch.stack([attention.k_proj(normed), attention.v_proj(normed)])
-            )
-            self_caches = []
-            for span, part in zip(spans, new_keys_values.split(lengths, -2), strict=True):
-                self_caches.append(span.cache[index][..., : span.start + len(span.tokens), :])
-                self_caches[-1][..., span.start :, :] = part
-            hidden = hidden + self._attend(attention, normed, lengths, self_caches, masks)
-            normed = layer.encoder_attn_layer_norm(hidden)
-            cross_caches = [span.cross_cache[index] for span in spans]
-            hidden += self._attend(
-                layer.encoder_attn, normed, lengths, cross_caches, [None] * len(spans)
-            )
-            hidden += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
-        last = hidden[0, (np.cumsum(lengths) - 1).tolist()]
-        scores: Tensor = self._head(decoder.layer_norm(last))
-        return scores.float()
-
-    def _attend(
-        self,
-        attention: Any,
-        hidden: Tensor,
-        lengths: list[int],
-        sources: Sequence[Tensor],
-        masks: Sequence[Tensor | None],
-    ) -> Tensor:
-        queries = self._split_heads(attention.q_proj(hidden)).split(lengths, -2)
-        attended = [
-            scaled_dot_product_attention(query, source[0], source[1], mask)
-            for query, source, mask in zip(queries, sources, masks, strict=True)
-        ]
-        merged: Tensor = attention.out_proj(torch.cat(attended, -2).transpose(1, 2).flatten(2))
-        return merged
-
-    def _causal_mask(self, span: TokenSpan) -> Tensor | None:
-        if len(span.tokens) == 1:
-            return None
-        key_positions = torch.arange(span.start + len(span.tokens), device=self.device)
-        return key_positions <= key_positions[span.start :, None]
-
-    def _split_heads(self, hidden: Tensor) -> Tensor:
-        """From [..., position, width] to [..., head, position, channel]."""
-        split: Tensor = hidden.unflatten(-1, (self._heads, -1)).transpose(-3, -2)
-        return split
+        """Write each span to its cache, and score the token after it: [span, vocabulary]."""
