@@ -5,7 +5,6 @@ It runs in the benchmark's own process, so it pays for no gateway, Redis or WebS
 
 import asyncio
 import contextlib
-import importlib.util
 import math
 import re
 from collections.abc import AsyncGenerator
@@ -41,10 +40,11 @@ class Peer:
     def __init__(
         self, whisper: str, llm: httpx.AsyncClient, speaker: Speaker, settings: VoiceSettings
     ) -> None:
-        if importlib.util.find_spec("faster_whisper") is None:
-            raise SetupError("the peer needs faster-whisper: install it, or put it on PYTHONPATH")
-        from faster_whisper import WhisperModel
-
+        try:
+            from faster_whisper import WhisperModel
+        except ImportError as error:
+            message = f"the peer needs faster-whisper ({error}): put it on PYTHONPATH"
+            raise SetupError(message) from None
         threads = math.ceil(available_cores())
         try:
             self._whisper = WhisperModel(whisper, "cpu", compute_type="int8", cpu_threads=threads)

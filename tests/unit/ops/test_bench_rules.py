@@ -12,7 +12,8 @@ from duplexfleet_bench.chaos.faults import FAULTS
 from duplexfleet_bench.frame_times import FrameTimes, count_frames
 from duplexfleet_bench.load import LoadStep, next_count
 from duplexfleet_bench.long.soak import ratio
-from duplexfleet_bench.voice.conversations import Step
+from duplexfleet_bench.voice import conversations
+from duplexfleet_bench.voice.conversations import Search, Step
 from duplexfleet_bench.voice.turns import MeasuredTurn, Playback
 from tests.support.in_process import run_in_process
 
@@ -87,3 +88,19 @@ def test_callers_are_held_with_no_gap_and_a_tenth_of_turns_late(late, gap_s, is_
     turns = [MeasuredTurn("", "", 1, [1 + 2 * (n < late)], Playback()) for n in range(10)]
     turns[-1].playback.gap_s = gap_s
     assert Step(2, late_s=2, turns=turns).is_held == is_held
+
+
+async def test_each_round_finds_each_sides_most_callers(monkeypatch):
+    most, tried = {"fleet": [5, 7, 6], "baseline": [1, 2, 1]}, []
+
+    async def step(_, side, count, round_number):
+        tried.append((side, count))
+        wait_s = 1 if count <= most[side][round_number - 1] else 3
+        return Step(count, 2, [MeasuredTurn("", "", 1, [wait_s], Playback())])
+
+    monkeypatch.setattr(Search, "_step", step)
+    monkeypatch.setattr(conversations, "_PAUSE_S", 0)
+    report = await Search({side: side for side in most}, [], 1, 2, 8).report(rounds=3)
+    assert report["callers_held"] == most
+    assert report["callers_ratio"] == {"median": 5, "best": 6, "worst": 3.5}
+    assert tried[:4] == [("fleet", 2), ("baseline", 2), ("fleet", 4), ("baseline", 1)]
