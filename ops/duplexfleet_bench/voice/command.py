@@ -51,14 +51,16 @@ class VoiceBenchSettings(quality.QualityBenchSettings):
         default="human", description="the corpus's sentences, or questions that Piper speaks"
     )
     turns: int = Field(default=8, ge=1, le=100, description="turns for which the wait is timed")
-    callers: int = Field(
-        default=8, ge=1, le=64, description="callers who ask at once; or the most to converse"
+    callers: int = Field(default=8, ge=1, le=64, description="callers who ask at once")
+    max_callers: int = Field(
+        default=24, ge=1, le=256, description="the most to try in conversation"
     )
     seconds: float = Field(
         default=30.0, ge=1, le=3600, description="of each conversation, or each job's recording"
     )
+    # The last release takes 2 to 4 s even for one caller, so a lower limit would give no ratio.
     late_s: float = Field(
-        default=2.0, gt=0, description="wait that at most one turn in ten of a conversation exceeds"
+        default=4.0, gt=0, description="wait that at most one turn in ten of a conversation exceeds"
     )
     rounds: int = Field(default=2, ge=1, le=20, description="searches for the most callers")
     llama_server: Path | None = Field(default=None, description="llama.cpp's server, for the peer")
@@ -87,7 +89,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     else:
         questions = speaker.ask(EVERYDAY, count)
 
-    slots = settings.callers + _SPARE_SLOTS
+    callers = settings.max_callers if settings.measure == "conversations" else settings.callers
+    slots = callers + _SPARE_SLOTS
     async with contextlib.AsyncExitStack() as stack:
         peer = await stack.enter_async_context(_peer(settings, kind.settings, speaker))
         others = {}
@@ -121,7 +124,7 @@ async def _measure(
     speaker: Speaker,
 ) -> tuple[Report, bool]:
     if settings.measure == "conversations":
-        search = Search(urls, questions, settings.seconds, settings.late_s, settings.callers)
+        search = Search(urls, questions, settings.seconds, settings.late_s, settings.max_callers)
         return await search.report(settings.rounds), True
     if settings.measure == "jobs":
         return await beside_jobs.time_beside_jobs(urls, questions, settings.seconds)
