@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
@@ -15,8 +16,13 @@ from duplexfleet.media.audio import resample
 from duplexfleet_workers.models.common.hub import download
 from duplexfleet_workers.models.voice.stt import whisper
 from duplexfleet_workers.models.voice.stt.whisper import WhisperRecognizer
-from duplexfleet_workers.models.voice.stt.whisper_batch import Hypothesis, WhisperBatch, WhisperJob
-from duplexfleet_workers.models.voice.stt.whisper_network import WhisperNetwork
+from duplexfleet_workers.models.voice.stt.whisper_batch import (
+    Hypothesis,
+    WhisperBatch,
+    WhisperJob,
+    WhisperRow,
+)
+from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 from duplexfleet_workers.sdk.session import Session
 from tests.support.offline import Recorder, model_thread
 from tests.support.speech import say, silence, words
@@ -35,13 +41,15 @@ def spoken(text, voice="john"):
 
 
 @pytest.fixture(scope="module")
-def tiny(load_whisper):
-    return load_whisper(download("openai/whisper-tiny"), CPU, torch.float32)
+def tiny():
+    """The exact path."""
+    return TorchWhisper(download("openai/whisper-tiny"), CPU, torch.float32)
 
 
 @pytest.fixture(scope="module")
 def base(load_whisper):
-    return load_whisper(download("openai/whisper-base"), CPU, torch.float32)
+    """The default on a CPU, in 8 bits."""
+    return load_whisper(download("openai/whisper-base"))
 
 
 class WatchedRecognizer:
@@ -50,10 +58,11 @@ class WatchedRecognizer:
         self.windows = []  # Of the phrases that reached the model.
         step, seen = recognizer._batcher._step, set()
 
-        def watched_step(jobs):
+        def watched_step(rows):
+            jobs = [row.job for row in rows]
             self.windows += [job.features.shape[1] // 100 for job in jobs if job not in seen]
             seen.update(jobs)
-            return step(jobs)
+            return step(rows)
 
         recognizer._batcher._step = watched_step
 
@@ -64,18 +73,17 @@ class WatchedRecognizer:
 @contextlib.asynccontextmanager
 async def watching(network):
     async with model_thread() as thread:
-        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
-            patch.setattr(whisper, "WhisperNetwork", lambda *_: network)
-            recognizer = await thread.load(WhisperRecognizer, "", network.device, None, thread)
+        with ThreadPoolExecutor(2) as threads:
+            recognizer = await thread.load(WhisperRecognizer, network, thread)
             yield WatchedRecognizer(recognizer, Session("test", Recorder(), threads))
 
 
 def decode(batch, schedule):
     """`schedule` maps each job to the steps at which it joins and leaves."""
-    endings, step = {}, 0
+    endings, step, rows = {}, 0, {job: WhisperRow(job) for job in schedule}
     while waiting := [j for j, (_, end) in schedule.items() if j not in endings and step < end]:
         jobs = [job for job in waiting if schedule[job][0] <= step]
-        for job, outcome in zip(jobs, batch.step(jobs), strict=True):
+        for job, outcome in zip(jobs, batch.step([rows[job] for job in jobs]), strict=True):
             if isinstance(outcome, Exception):
                 endings[job] = outcome
             elif outcome[1]:
@@ -104,6 +112,21 @@ def test_the_full_window_equals_generate(tiny, prompt):
     hypothesis = alone(tiny, WhisperJob(tiny.features(samples, 1500), "", prompt_tokens, 40))
     assert hypothesis.has_ended
     assert hypothesis.tokens == generated(download("openai/whisper-tiny"), samples, prompt_tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prompt", ["", " The forecast said that it would rain in London." * 8])
+def test_8_bits_hear_what_float32_hears_whoever_else_speaks(tiny, load_whisper, prompt):
+    quantised, prompt_tokens = (
+        load_whisper(download("openai/whisper-tiny")),
+        tiny.tokens.encode_text(prompt),
+    )
+    job = WhisperJob(tiny.features(spoken(WEATHER), 400), "", prompt_tokens, 40)
+    exact, hypothesis = alone(tiny, job), alone(quantised, job)
+    assert (hypothesis.tokens, hypothesis.language) == (exact.tokens, exact.language)
+    assert hypothesis.mean_log_probability == pytest.approx(exact.mean_log_probability, abs=0.05)
+    other = WhisperJob(tiny.features(HISS, 500), "en", [], 20)
+    assert decode(WhisperBatch(quantised), {other: (0, 999), job: (2, 999)})[job] == hypothesis
 
 
 @pytest.mark.slow
@@ -140,7 +163,7 @@ async def test_mel_bins_and_control_tokens_come_from_the_checkpoint(tmp_path, is
     transformers.WhisperFeatureExtractor(feature_size=128).save_pretrained(tmp_path)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(f"{real}/{name}", tmp_path)
-    network, language = WhisperNetwork(tmp_path, CPU, torch.float32), "yue" * is_multilingual
+    network, language = TorchWhisper(tmp_path, CPU, torch.float32), "yue" * is_multilingual
     hypothesis = alone(network, WhisperJob(network.features(HISS, 1500), language, [7, 8], 8))
     options = {"language": "<|yue|>", "task": "transcribe"} if is_multilingual else {}
     assert hypothesis.tokens == generated(tmp_path, HISS, [7, 8], max_new_tokens=8, **options)
@@ -191,7 +214,6 @@ def test_callers_join_leave_and_fail_without_touching_each_other(tiny):
             assert endings[job].tokens == expected.tokens
             log_probabilities = pytest.approx(expected.log_probabilities, abs=1e-3)
             assert endings[job].log_probabilities == log_probabilities
-        assert not batch._rows
 
 
 @pytest.mark.slow
@@ -211,11 +233,9 @@ async def test_a_cancel_stops_the_work_and_frees_its_memory(tiny, monkeypatch):
                 await task
         assert layers == [0]
         assert "weather" in (await watched.transcribe(spoken(WEATHER))).text
-    batch = WhisperBatch(tiny)
-    batch.step([WhisperJob(tiny.features(TONE, 400), "en", [], 4)])
-    assert batch._rows
-    batch.step([])
-    assert not batch._rows
+        task = None  # Its traceback holds the row.
+        gc.collect()
+        assert not [row for row in gc.get_objects() if type(row) is WhisperRow and not row.outcome]
 
 
 @pytest.mark.slow
@@ -320,7 +340,7 @@ def test_a_loop_is_a_long_repetition_at_the_end(tokens, looped):
 @pytest.mark.gpu
 @pytest.mark.slow
 async def test_phrases_are_heard_together_on_cuda():
-    network = WhisperNetwork(download("openai/whisper-base"), torch.device("cuda"), torch.bfloat16)
+    network = TorchWhisper(download("openai/whisper-base"), torch.device("cuda"), torch.bfloat16)
     async with watching(network) as watched:
         heard = await asyncio.gather(*(watched.transcribe(spoken(t), "") for t in (WEATHER, TABLE)))
     assert [words(each.text) for each in heard] == [words(WEATHER), words(TABLE)]

@@ -24,7 +24,7 @@ _SENTENCE_ENDS = ".", "?", "!", " ?", " !", '."', '?"', "\u3002", "\u061f"
 
 @dataclass(frozen=True, eq=False)
 class WhisperJob:
-    """One phrase to decode. Jobs are compared by identity."""
+    """One phrase to decode."""
 
     features: NDArray[np.float32]
     language: str  # Empty to detect it.
@@ -71,12 +71,14 @@ Outcome = tuple[Sequence[Hypothesis], bool] | Exception
 
 
 @dataclass(eq=False)
-class _WhisperRow:
+class WhisperRow:
+    """A job, with the tensors and tokens that the steps have made for it so far."""
+
     job: WhisperJob
     hidden: Tensor | None = None  # The encoder's state, until `cross_cache` is complete.
     stages_done: int = 0
     cross_cache: list[Tensor] = field(default_factory=list)
-    cache: list[Tensor] = field(default_factory=list)
+    cache: Tensor | None = None
     length: int = 0  # Positions of the cache that are filled.
     pending_tokens: list[int] = field(default_factory=list)
     hypothesis: Hypothesis | None = None
@@ -89,14 +91,14 @@ class _WhisperRow:
     def end(self, outcome: Outcome) -> None:
         self.outcome, self.pending_tokens = outcome, []
         # The tensors are freed here, because an error's traceback may keep the row alive.
-        self.hidden, self.cross_cache, self.cache = None, [], []
+        self.hidden, self.cross_cache, self.cache = None, [], None
 
 
 class WhisperBatch:
     """Each step does a slice of encoding, then gives every encoded phrase its next token.
 
-    It owns each job's tensors, and runs only on the model thread. A job that fails gets its
-    exception as its outcome, and the others go on.
+    It runs only on the model thread, and keeps nothing between steps, so a row may miss some. A row
+    that fails gets its exception as its outcome, and the others go on.
 
     A phrase first reads the start token alone. The scores after that token tell the language and
     whether anyone speaks. After a prompt, both answers would lean towards the prompt.
@@ -106,9 +108,8 @@ class WhisperBatch:
         self._network = network
         on_cpu = network.device.type == "cpu"
         self._encodes_together = not on_cpu
-        self._stages = network.encoder_layers + network.decoder_layers
+        self._stages = network.encoder_layers + 1
         self._slice_tokens = 64 if on_cpu else 2048
-        self._rows: dict[WhisperJob, _WhisperRow] = {}
         tokens = network.tokens
         self._language_tokens = list(tokens.languages.values())
         marks = (tokens.encode_text(mark) for mark in _SENTENCE_ENDS)
@@ -119,20 +120,15 @@ class WhisperBatch:
         masks[0, [token for token in tokens.suppressed_first if token <= tokens.end]] = -torch.inf
 
     @torch.inference_mode()
-    def step(self, jobs: Sequence[WhisperJob]) -> list[Outcome]:
-        """Advance `jobs`, and forget any that is no longer among them."""
-        self._rows = {job: self._rows.get(job) or _WhisperRow(job) for job in jobs}
-        rows = list(self._rows.values())
+    def step(self, rows: Sequence[WhisperRow]) -> list[Outcome]:
         if waiting := [row for row in rows if row.stages_done < self._stages]:
             self._encode_some(waiting)
         _run_isolating_failures(
             self._decode, self._within_slice([row for row in rows if row.pending_tokens])
         )
-        self._rows = {row.job: row for row in rows if row.outcome is None}
         return [row.outcome or ([], False) for row in rows]
 
-    def _encode_some(self, waiting: list[_WhisperRow]) -> None:
-        network = self._network
+    def _encode_some(self, waiting: list[WhisperRow]) -> None:
         if self._encodes_together:
             rows = [row for row in waiting if row.positions == waiting[0].positions]
             rows, layers_left = rows[:_ENCODER_BATCH], math.inf
@@ -144,13 +140,11 @@ class WhisperBatch:
         while layers_left > 0 and (
             rows := [r for r in rows if not r.outcome and not r.pending_tokens]
         ):
-            # A cross-attention cache costs two width-by-width matrix products, and an encoder layer
-            # costs twelve.
-            layers_left -= 1 if rows[0].stages_done < network.encoder_layers else 2 / 12
+            layers_left -= 1
             _run_isolating_failures(self._encode_stage, rows)
 
-    def _encode_stage(self, rows: list[_WhisperRow]) -> None:
-        """Do one encoder layer or, after those, one decoder layer's cross-attention cache."""
+    def _encode_stage(self, rows: list[WhisperRow]) -> None:
+        """Do one encoder layer or, after those, the cross-attention caches."""
         network, stage = self._network, rows[0].stages_done
         if stage == 0:
             hidden = network.embed([row.job.features for row in rows])
@@ -159,15 +153,14 @@ class WhisperBatch:
         if stage < network.encoder_layers:
             hidden = network.encode(stage, hidden)
         else:
-            cross_caches = network.cross_attention_cache(stage - network.encoder_layers, hidden)
-            for row, cross_cache in zip(rows, cross_caches, strict=True):
-                row.cross_cache.append(cross_cache)
+            for row, cache in zip(rows, network.cross_attention_caches(hidden), strict=True):
+                row.cross_cache = cache
         for row, own in zip(rows, hidden, strict=True):
             row.hidden, row.stages_done = own, stage + 1
             if row.stages_done == self._stages:
                 row.hidden, row.pending_tokens = None, [network.tokens.start]
 
-    def _within_slice(self, rows: list[_WhisperRow]) -> list[_WhisperRow]:
+    def _within_slice(self, rows: list[WhisperRow]) -> list[WhisperRow]:
         """Every row that has a single token to read, and as many prompts as fill one slice."""
         chosen, free_tokens = [], self._slice_tokens
         for row in sorted(rows, key=lambda row: len(row.pending_tokens)):
@@ -176,14 +169,9 @@ class WhisperBatch:
                 free_tokens -= len(row.pending_tokens) - 1
         return chosen
 
-    def _decode(self, rows: list[_WhisperRow]) -> None:
+    def _decode(self, rows: list[WhisperRow]) -> None:
         network, tokens = self._network, self._network.tokens
-        for row in rows:
-            row.cache = row.cache or network.new_cache(self._cache_tokens(row.job))
-        spans = [
-            TokenSpan(r.pending_tokens[: self._slice_tokens], r.length, r.cache, r.cross_cache)
-            for r in rows
-        ]
+        spans = [self._next_span(row) for row in rows]
         scores = network.decode(spans)
         masks = self._suppression_masks[
             [int(bool(row.hypothesis and row.hypothesis.tokens)) for row in rows]
@@ -213,6 +201,12 @@ class WhisperBatch:
                         row.hypothesis.end_probability = end
                     self._extend(row, row.hypothesis, token, log_probability)
 
+    def _next_span(self, row: WhisperRow) -> TokenSpan:
+        if row.cache is None:
+            row.cache = self._network.new_cache(self._cache_tokens(row.job))
+        tokens = row.pending_tokens[: self._slice_tokens]
+        return TokenSpan(tokens, row.length, row.cache, row.cross_cache)
+
     def _cache_tokens(self, job: WhisperJob) -> int:
         count = self._network.tokens.max_prefix_tokens + len(job.prompt) + job.max_new_tokens
         if count > self._network.context_tokens:
@@ -228,7 +222,7 @@ class WhisperBatch:
         return Hypothesis(list(tokens.languages)[int(index)], float(probability), no_speech)
 
     def _extend(
-        self, row: _WhisperRow, hypothesis: Hypothesis, token: int, log_probability: float
+        self, row: WhisperRow, hypothesis: Hypothesis, token: int, log_probability: float
     ) -> None:
         hypothesis.log_probabilities.append(log_probability)
         if token != self._network.tokens.end:
@@ -241,7 +235,7 @@ class WhisperBatch:
 
 
 def _run_isolating_failures(
-    work: Callable[[list[_WhisperRow]], None], rows: list[_WhisperRow]
+    work: Callable[[list[WhisperRow]], None], rows: list[WhisperRow]
 ) -> None:
     """If `work` fails for the rows together, it is tried on each alone."""
     try:
