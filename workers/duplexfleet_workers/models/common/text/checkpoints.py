@@ -14,6 +14,7 @@ def decoder_for(model: Any, body: Any, network: TextNetwork | None = None) -> De
     """
     stop = model.generation_config.eos_token_id
     stop_tokens = [stop] if isinstance(stop, int) else stop or []
-    # On a CPU a slice of 128 tokens takes as long as about five steps without one.
-    slice_tokens = 128 if model.device.type == "cpu" else 2048
+    # Every other caller waits for a slice. On a CPU, this one lasts as long as about eight steps
+    # without one, and a longer one reads hardly more tokens a second.
+    slice_tokens = 64 if model.device.type == "cpu" else 2048
     return Decoder(network or TorchNetwork(body, model.lm_head), stop_tokens, slice_tokens)
