@@ -65,7 +65,7 @@ def model_with(stages, **replacements):
     async def open_adapter(session):
         return VoiceAdapter(session, stages, session.opening_setup)
 
-    return types.SimpleNamespace(spec=SPEC, open=open_adapter)
+    return types.SimpleNamespace(spec=SPEC, open=open_adapter, stages=stages)
 
 
 def model_around(reply_model, vad=None):

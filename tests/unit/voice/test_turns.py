@@ -1,61 +1,28 @@
 """Taking turns, with a recogniser that reads its words from how loud a sound is."""
 
 import asyncio
-import itertools
 
 import numpy as np
 import pytest
 
 from duplexfleet import events as e
 from duplexfleet.conversation import Change, Message, Setup, ToolCall, ToolResult
-from duplexfleet.media import audio
-from duplexfleet.media.formats import PCM_16K
 from duplexfleet_workers.api import ReplyModel
 from duplexfleet_workers.models.voice.cascade import Cascade
 from duplexfleet_workers.models.voice.conversation import responder, turn_detector, turn_timeout
 from duplexfleet_workers.models.voice.prompt import chat_messages
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.models.voice.stages import Stages
-from duplexfleet_workers.models.voice.stt.recognizer import Recognizer, Transcript
 from duplexfleet_workers.models.voice.tts.pipeline import SpeechPipeline
 from duplexfleet_workers.models.voice.tts.synthesizer import Synthesizer, Voice
+from tests.support.level_speech import COUGH, SEMANTIC_VAD, SERVER_VAD, LevelRecognizer, heard
 from tests.support.moves import moved
 from tests.support.offline import call
 from tests.support.voice_stand_ins import SPEC, LoudnessVad, model_with
 from tests.support.waiting import eventually
 
-COUGH = ""
-PHRASES = [COUGH, "Yes.", "Stop.", "Why?", "Tell me more.", "My number is", "555.", "01.", "42."]
 SENTENCES = "The first sentence.", " The second sentence.", " The third sentence."
 SENTENCE_MS = 60_000  # No test lasts until one has been played.
-
-SERVER_VAD = {"input_format": PCM_16K, "reports_transcripts": True}
-SEMANTIC_VAD = SERVER_VAD | {
-    "eagerness": "medium",
-    "silence_duration_ms": 700,
-    "ignores_acknowledgements": True,
-}
-
-
-def heard(*parts, each_s=0.4):
-    """A text stands for a sound that is recognised as it, and a number for seconds of silence."""
-    runs = [
-        np.full(round(each_s * 16_000), 0.2 + PHRASES.index(part) / 20, np.float32)
-        if isinstance(part, str)
-        else np.zeros(round(part * 16_000), np.float32)
-        for part in parts
-    ]
-    return e.Audio(audio.encode(np.concatenate(runs), PCM_16K))
-
-
-class LevelRecognizer(Recognizer):
-    id = "levels"
-
-    async def transcribe(self, session, samples, language, prompt):
-        await asyncio.sleep(0)
-        levels = np.round((samples - 0.2) * 20).astype(int).tolist()
-        phrases = [PHRASES[level] for level, _ in itertools.groupby(levels) if level >= 0]
-        return Transcript(" ".join(filter(None, phrases)), "en")
 
 
 class SlowSpeaker(Synthesizer):

@@ -75,6 +75,8 @@ class _StageCollector(Collector):
             (CounterMetricFamily, "requests", "requests", "Sessions' requests to a stage"),
             (CounterMetricFamily, "retries", "retries", "Requests that were made a second time"),
             (CounterMetricFamily, "failures", "failures", "Requests that failed for good"),
+            (CounterMetricFamily, "guesses_kept", "guesses_kept", "Early replies that were used"),
+            (CounterMetricFamily, "guesses_dropped", "guesses_dropped", "Early replies not used"),
         ):
             family = family_type(f"duplexfleet_stage_{name}", meaning, labels=_STAGE_LABELS)
             for stage in self._stages:

@@ -18,3 +18,6 @@ class StageHealth:
     retries: int = 0
     failures: int = 0  # Requests that failed for good, after any retry.
     on_first_output: Callable[[float], None] = lambda waited_s: None
+    # Requests that were made before the caller's turn had ended, by whether a response used them.
+    guesses_kept: int = 0
+    guesses_dropped: int = 0

@@ -3,12 +3,11 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
-from duplexfleet.timing.turn import FIRST_CLAUSE, FIRST_TOKEN
+from duplexfleet_workers.models.voice.caller_wait import CallerWait
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import Meter, ReplyModel, ReplyPiece
 from duplexfleet_workers.models.voice.tts.pipeline import SpeechPipeline
 from duplexfleet_workers.sdk.session import Session
-from duplexfleet_workers.sdk.stopwatch import Stopwatch
 
 
 class Cascade(ReplyModel):
@@ -40,7 +39,7 @@ class Cascade(ReplyModel):
     ) -> AsyncGenerator[ReplyPiece, None]:
         pieces = self._llm.reply(session, prompt, meter)
         if prompt.setup.speaks:
-            pieces = _noting_first_token(pieces, prompt.stopwatch)
+            pieces = self._text_to_speak(pieces, prompt.wait)
         return self._speech.speak(session, pieces, prompt.setup)
 
     async def prepare(self, session: Session, prompt: Prompt) -> None:
@@ -51,14 +50,14 @@ class Cascade(ReplyModel):
 
     def _copy_abilities(self) -> None:
         self.calls_tools, self.chooses_tools = self._llm.calls_tools, self._llm.chooses_tools
-        self.max_pictures = self._llm.max_pictures
+        self.max_pictures, self.takes_guesses = self._llm.max_pictures, self._llm.takes_guesses
 
-
-async def _noting_first_token(
-    pieces: AsyncGenerator[ReplyPiece, None], stopwatch: Stopwatch
-) -> AsyncGenerator[ReplyPiece, None]:
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            if stopwatch.stage == FIRST_TOKEN:
-                stopwatch.begin(FIRST_CLAUSE)
-            yield piece
+    async def _text_to_speak(
+        self, pieces: AsyncGenerator[ReplyPiece, None], wait: CallerWait
+    ) -> AsyncGenerator[ReplyPiece, None]:
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                wait.note_token()
+                if not self._speech.synthesizer.takes_guesses:
+                    await wait.until_begun()
+                yield piece

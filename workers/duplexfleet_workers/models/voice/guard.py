@@ -42,6 +42,7 @@ class StageGuard:
 
     def __init__(self, stage: StageSettings, endpoint: Endpoint | None, probe: Probe) -> None:
         self.health = StageHealth(stage.name)
+        self.prefix = stage.prefix
         self._timeout_s = stage.timeout_s
         self._subject = f"the {stage.name} {'server' if endpoint else 'model'}"
         self._code = Code.MODEL_ERROR if stage.prefix == "asr" else Code.RESPONSE_FAILED

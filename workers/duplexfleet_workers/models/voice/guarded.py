@@ -48,13 +48,14 @@ class GuardedRecognizer(Recognizer):
 
 class GuardedReplyModel(ReplyModel):
     def __init__(self, inner: ReplyModel, stage: StageSettings, endpoint: Endpoint | None) -> None:
-        _copy_attributes(ReplyModel, inner, self)
         self.inner = inner
+        self._stage = stage
+        self._copy_abilities()
         self.guard = StageGuard(stage, endpoint, self._probe)
 
     async def warm_up(self) -> None:
         await self.inner.warm_up()
-        _copy_attributes(ReplyModel, self.inner, self)  # It may have found out what it can do.
+        self._copy_abilities()  # It may have found out what it can do.
 
     def reply(
         self, session: Session, prompt: Prompt, meter: Meter
@@ -71,6 +72,10 @@ class GuardedReplyModel(ReplyModel):
     async def forget(self, session: Session) -> None:
         await self.inner.forget(session)
 
+    def _copy_abilities(self) -> None:
+        _copy_attributes(ReplyModel, self.inner, self)
+        self.takes_guesses = self._stage.takes_guesses(self.inner.takes_guesses)
+
     async def _probe(self, session: Session) -> AsyncGenerator[ReplyPiece, None]:
         setup = Setup(speaks=False, voice=next(iter(self.voices), ""))
         prompt = Prompt(setup, [Message("", "user", WARM_UP_TEXT)], max_new_tokens=1)
@@ -85,6 +90,7 @@ class GuardedReplyModel(ReplyModel):
 class GuardedSynthesizer(Synthesizer):
     def __init__(self, inner: Synthesizer, stage: StageSettings, endpoint: Endpoint | None) -> None:
         _copy_attributes(Synthesizer, inner, self)
+        self.takes_guesses = stage.takes_guesses(inner.takes_guesses)
         self.inner = inner
         self.guard = StageGuard(
             stage,

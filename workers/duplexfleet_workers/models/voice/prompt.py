@@ -11,7 +11,7 @@ import pybase64
 from duplexfleet.conversation import Item, Message, Picture, Setup, Tool, ToolCall, ToolResult
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.media.audio import Samples
-from duplexfleet_workers.sdk.stopwatch import Stopwatch
+from duplexfleet_workers.models.voice.caller_wait import CallerWait
 
 ChatMessage = dict[str, Any]
 
@@ -45,8 +45,7 @@ class Prompt:
     recordings: Mapping[str, Samples] = field(default_factory=dict)
     is_aside: bool = False  # An out-of-band response, whose output stays out of the conversation.
     roll_off: RollOffPoint = field(default_factory=RollOffPoint)
-    # A `Cascade` tells it of the first token, which the response sees only with its clause.
-    stopwatch: Stopwatch = field(default_factory=Stopwatch, compare=False, repr=False)
+    wait: CallerWait = field(default_factory=CallerWait, compare=False, repr=False)
 
     @property
     def tools(self) -> tuple[Tool, ...]:

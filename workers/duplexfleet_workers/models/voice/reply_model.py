@@ -56,6 +56,9 @@ class ReplyModel(ABC):
     chooses_tools: bool = True  # If false, it calls a tool only when `tool_choice` requires one.
     max_pictures: int = 0  # How many of the newest pictures a prompt's messages may have.
     has_speed: bool = False  # It honours `Setup.speed`.
+    # `reply` may be called in a pause, and its output thrown away if the caller goes on. Set this
+    # only if a reply has no side effect: it sends, counts and remembers nothing by itself.
+    takes_guesses: bool = False
 
     async def warm_up(self) -> None:
         """Do the slow first calls. Raise `SetupError` if the model turns out to be unusable."""

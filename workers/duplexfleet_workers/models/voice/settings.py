@@ -16,6 +16,7 @@ DEFAULT_INSTRUCTIONS = (
 )
 
 StagePrefix = Literal["asr", "llm", "tts"]
+Guesses = Literal["auto", "on", "off"]
 
 _STAGE_NAMES = {"asr": "recognition", "llm": "language", "tts": "speech"}
 _SERVER_TIMEOUT_S = 30.0
@@ -23,6 +24,7 @@ _SERVER_TIMEOUT_S = 30.0
 _LOCAL_TIMEOUT_S = 120.0
 _TIMEOUT_HELP = "seconds for which that stage may give nothing; 30 on a server, else 120"
 _EXTRA_BODY_HELP = "JSON object of fields to add to each request to that server; null removes one"
+_GUESSES_HELP = "start that stage before a turn has ended; auto: if its model declares that it may"
 _OWN_FIELDS = frozenset({"file", "input", "messages", "model", "stream"})
 
 
@@ -62,6 +64,7 @@ class StageSettings:
     model: str | None
     timeout_s: float
     extra_body: dict[str, Any]
+    guesses: Guesses
 
     @property
     def name(self) -> str:
@@ -70,6 +73,9 @@ class StageSettings:
     @property
     def is_built_in(self) -> bool:
         return self.adapter is None and self.url is None
+
+    def takes_guesses(self, is_declared: bool) -> bool:
+        return is_declared if self.guesses == "auto" else self.guesses == "on"
 
     def flag(self, field: str) -> str:
         return flag_name(_field_name(self.prefix, field))
@@ -106,6 +112,7 @@ class VoiceSettings(TorchSettings):
     llm_api_key: Token | None = Field(default=None, description="bearer token for --llm-url")
     llm_extra_body: ExtraBody | None = Field(default=None, description=_EXTRA_BODY_HELP)
     llm_timeout_s: float | None = Field(default=None, gt=0, description=_TIMEOUT_HELP)
+    llm_guesses: Guesses = Field(default="auto", description=_GUESSES_HELP)
 
     tts_voice: str = Field(
         default="en_US-ljspeech-medium",
@@ -131,6 +138,7 @@ class VoiceSettings(TorchSettings):
     tts_api_key: Token | None = Field(default=None, description="bearer token for --tts-url")
     tts_extra_body: ExtraBody | None = Field(default=None, description=_EXTRA_BODY_HELP)
     tts_timeout_s: float | None = Field(default=None, gt=0, description=_TIMEOUT_HELP)
+    tts_guesses: Guesses = Field(default="auto", description=_GUESSES_HELP)
 
     vad_model: str | None = Field(
         default=None, min_length=1, description="Silero VAD .onnx file, if not the package's own"
@@ -161,6 +169,7 @@ class VoiceSettings(TorchSettings):
             value("model"),
             value("timeout_s") or (_SERVER_TIMEOUT_S if url else _LOCAL_TIMEOUT_S),
             json.decode(value("extra_body") or "{}"),
+            "on" if prefix == "asr" else value("guesses"),
         )
 
     @property

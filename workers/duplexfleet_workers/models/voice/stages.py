@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from duplexfleet.conversation import Change, Notice, Setup
 from duplexfleet.errors import Code, FleetError, excerpt
@@ -19,9 +20,15 @@ _RESPONSE_FIELDS = "instructions", "max_output_tokens", "tools", "voice"
 _BYTES_PER_TOKEN = 4
 
 
+class OpenResponse(Protocol):
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its caller would notice if the stages were any slower."""
+
+
 @dataclass(frozen=True)
 class Stages:
-    """The loaded models that all of a worker's sessions share. It keeps no session's state."""
+    """The loaded models that all of a worker's sessions share, and the responses that use them."""
 
     id: str
     vad: SileroVad
@@ -31,6 +38,13 @@ class Stages:
     speech: SpeechPipeline | None = None  # A reply model that speaks by itself has none.
     guards: tuple[StageGuard, ...] = ()
     voice_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    open_responses: set[OpenResponse] = dataclasses.field(default_factory=set)
+
+    def count_guess(self, is_kept: bool) -> None:
+        for guard in self.guards:
+            if guard.prefix == "llm":
+                guard.health.guesses_kept += is_kept
+                guard.health.guesses_dropped += not is_kept
 
     def resolve_setup(self, change: Change, current: Setup) -> tuple[Setup, tuple[Notice, ...]]:
         """Apply `change` to `current`, and override whatever these models cannot honour.

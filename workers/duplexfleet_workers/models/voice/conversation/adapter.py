@@ -54,7 +54,7 @@ class VoiceAdapter(Adapter):
     - `TurnDetector` cuts the caller's audio into turns, and `Transcriber` transcribes them.
       `TurnTimeout` ends a turn whose audio has stopped coming.
     - `ConversationHistory` has the items, and `ItemHandler` adds those of the caller.
-    - `Responder` runs the responses.
+    - `Responder` runs the responses, and may begin one's reply while the caller is still pausing.
 
     A `FleetError` from `handle` rejects that one event. A failed recognition or reply is reported
     to the caller, and the session goes on. A checkpoint may be taken at any `await`. A successor
@@ -75,6 +75,7 @@ class VoiceAdapter(Adapter):
             lambda: self.setup,
             history.set_transcript,
             "" if setup.transcribes_only else stages.reply_model.language,
+            self._update_guess,
         )
         self._turn_detector = TurnDetector(
             session, stages.vad, self._transcriber, is_reply_playing=self._is_reply_playing
@@ -95,6 +96,7 @@ class VoiceAdapter(Adapter):
     async def handle(self, event: events.Input) -> None:
         async with self._turn_timeout.handling_input():
             await self._handle(event)
+            self._update_guess(has_changed=not isinstance(event, events.Audio))
 
     async def run(self) -> None:
         self._expect_more_audio(_AFTER_A_MOVE_MS)
@@ -122,6 +124,7 @@ class VoiceAdapter(Adapter):
                 self._has_unanswered_turn &= event.is_aside
             case events.Cancel(index=None):
                 self._has_unanswered_turn = False
+                self._responder.discard_guess()
             case events.CreateItem(item, after, notices):
                 await self._items.create(item, after, self.setup, notices)
             case events.RetrieveItem(item_id):
@@ -145,6 +148,7 @@ class VoiceAdapter(Adapter):
         self._respond_if_unanswered()
 
     async def close(self) -> None:
+        self._responder.close()
         await self._stages.reply_model.forget(self._session)
 
     def output_lag_s(self) -> float:
@@ -255,7 +259,7 @@ class VoiceAdapter(Adapter):
                 since_ms -= setup.prefix_padding_ms
                 with self._session.answering(event.input_at_us):
                     self._responder.interrupt(setup, monotonic() - max(since_ms, 0) / 1000)
-        self._responder.start_prefill(setup)
+        self._responder.on_speech_started(setup)
 
     def _add_turn(self, turn: UserTurn, text: str = "") -> None:
         with self._session.answering(turn.stopwatch.input_at_us):
@@ -263,6 +267,7 @@ class VoiceAdapter(Adapter):
                 self._session.announce(turn.stopped)
             self._session.announce(events.Committed(turn.item_id, self._history.last_id))
             self._items.add(Message(turn.item_id, "user", text, Speech()), turn.pcm)
+        self._responder.on_turn_ended()
         self._quiet_since_ms = self._turn_detector.now_ms
 
     def _is_idle_timeout_due(self) -> bool:
@@ -279,6 +284,10 @@ class VoiceAdapter(Adapter):
         self._respond_to_turn(turn)
 
     # Responding.
+
+    def _update_guess(self, has_changed: bool = False) -> None:
+        turn = self._turn_detector.paused_turn(self.setup)
+        self._responder.update_guess(self.setup, turn, has_changed)
 
     def _respond_to_turn(self, turn: UserTurn) -> None:
         self._stopwatch = turn.stopwatch

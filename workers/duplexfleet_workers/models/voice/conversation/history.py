@@ -138,6 +138,14 @@ class ConversationHistory:
             self.delete(oldest.item.id)
         return dropped
 
+    def entries_after_turn(self, item_id: str, transcript: str) -> list[HistoryEntry]:
+        """What `entries` would be once a spoken turn was added. This changes nothing."""
+        copy = ConversationHistory()
+        copy.entries = list(self.entries)
+        copy.insert(HistoryEntry(Message(item_id, "user", "", Speech())))
+        copy.set_transcript(item_id, transcript)
+        return copy.entries
+
     def delete(self, item_id: str) -> None:
         self.entries.remove(self.get(item_id, Code.ITEM_DELETE_INVALID_ITEM_ID))
         self.recordings.pop(item_id, None)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import replace
 from time import monotonic
 
@@ -13,12 +13,14 @@ from duplexfleet.conversation import Change, Message, Reference, Setup
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Content, Respond
 from duplexfleet.media import audio
+from duplexfleet.media.audio import Samples
 from duplexfleet.media.formats import PCM_16K
-from duplexfleet.timing.turn import FIRST_TOKEN, TRANSCRIPT
+from duplexfleet.timing.turn import TRANSCRIPT
 from duplexfleet_workers.models.voice.conversation.false_interruption import (
     CutReply,
     ends_in_noise,
 )
+from duplexfleet_workers.models.voice.conversation.guesser import Guesser
 from duplexfleet_workers.models.voice.conversation.history import (
     MAX_CHARS,
     ConversationHistory,
@@ -27,6 +29,7 @@ from duplexfleet_workers.models.voice.conversation.history import (
 from duplexfleet_workers.models.voice.conversation.output import to_contents
 from duplexfleet_workers.models.voice.conversation.pictures import picture_notices
 from duplexfleet_workers.models.voice.conversation.response_tracker import ResponseTracker
+from duplexfleet_workers.models.voice.conversation.turn_detector import PausedTurn
 from duplexfleet_workers.models.voice.prompt import Prompt, RollOffPoint, text_of
 from duplexfleet_workers.models.voice.reply_model import ReplyPiece
 from duplexfleet_workers.models.voice.stages import Stages
@@ -56,6 +59,8 @@ class Responder:
     One response at a time goes into the conversation. A few out-of-band ones (`is_aside`) may run
     beside it. `start` raises `FleetError` if a response may not begin; a later error fails only
     that response. The responses' tasks belong to the `Session`, which also cancels them.
+
+    While no response goes into the conversation, its `Guesser` may begin the next one's reply.
     """
 
     def __init__(
@@ -78,6 +83,7 @@ class Responder:
         self._on_end = on_end
         self._roll_off = RollOffPoint()
         self._prefill_task: asyncio.Task[None] | None = None
+        self._guesser = Guesser(session, stages, history, self._plain_prompt)
 
     @property
     def is_busy(self) -> bool:
@@ -134,6 +140,7 @@ class Responder:
     def start(self, request: Respond, setup: Setup, stopwatch: Stopwatch | None = None) -> None:
         """Without a `stopwatch`, the wait is timed from the input that is being handled."""
         self._check_can_start(request, setup)
+        usual_setup, _ = self._stages.resolve_setup(Change(), setup)
         setup, notices = self._stages.resolve_setup(request.change or Change(), setup)
         entries = list(self._history.entries)
         if request.items is not None:
@@ -151,20 +158,42 @@ class Responder:
             self._session, self._history, request, setup, notices, self._ended
         )
         self.in_progress.append(response)
+        self._stages.open_responses.add(response)
         last = entries[-1].item if entries else None
         is_turn = isinstance(last, Message) and last.role == "user" and last.speech is not None
         if not request.is_aside:
             self._latest, self._latest_answers_turn = response, is_turn
+            is_plain = request.items is None and setup == usual_setup
+            self._guesser.is_response_expected |= is_turn and is_plain
         stopwatch = stopwatch or self._session.stopwatch()
         if is_turn or self._transcriber.utterances:
             stopwatch.begin(TRANSCRIPT)
         self._session.respond(self._generate(response, entries, stopwatch), response, stopwatch)
 
-    def start_prefill(self, setup: Setup) -> None:
+    def on_speech_started(self, setup: Setup) -> None:
         """Have the model read the history while the caller is still speaking."""
+        self.discard_guess()
         is_prefilling = self._prefill_task is not None and not self._prefill_task.done()
         if not (is_prefilling or self.is_busy or setup.transcribes_only):
             self._prefill_task = self._session.spawn(self._prefill(setup))
+
+    def on_turn_ended(self) -> None:
+        self._guesser.is_response_expected = False
+
+    def update_guess(self, setup: Setup, turn: PausedTurn | None, has_changed: bool) -> None:
+        """`has_changed` says that the setup or the history may have, which is slower to check."""
+        if not self.is_busy:
+            if has_changed:
+                self._guesser.discard_if_outdated(setup)
+            self._guesser.update(setup, turn)
+
+    def discard_guess(self) -> None:
+        if not self.is_busy:  # Otherwise the response in progress may have taken it.
+            self._guesser.discard()
+
+    def close(self) -> None:
+        self._guesser.discard()
+        self._stages.open_responses.difference_update(self.in_progress)
 
     def _check_can_start(self, request: Respond, setup: Setup) -> None:
         if setup.transcribes_only:
@@ -180,8 +209,10 @@ class Responder:
 
     def _ended(self, response: ResponseTracker) -> None:
         self.in_progress.remove(response)
+        self._stages.open_responses.discard(response)
         if not response.request.is_aside:
             self.interrupted = None
+            self._guesser.discard()
         self._on_end(response)
 
     async def _prefill(self, setup: Setup) -> None:
@@ -196,9 +227,13 @@ class Responder:
         self, response: ResponseTracker, entries: list[HistoryEntry], stopwatch: Stopwatch
     ) -> AsyncGenerator[Content, None]:
         prompt = await self._prompt(response.setup, entries, response.request)
-        prompt = replace(prompt, stopwatch=stopwatch)
-        stopwatch.begin(FIRST_TOKEN)
-        if (pieces := self._pieces(response, prompt, entries)) is None:
+        if not response.request.is_aside and (guess := self._guesser.take(prompt)):
+            response.meter, self._roll_off, self.interrupted = guess.meter, guess.roll_off, None
+            pieces: AsyncGenerator[ReplyPiece, None] | None = guess.keep(stopwatch)
+        else:
+            prompt.wait.begin(stopwatch)
+            pieces = self._pieces(response, prompt, entries)
+        if pieces is None:
             return
         audio_spec = self._stages.reply_model.audio
         assert audio_spec is not None
@@ -236,7 +271,22 @@ class Responder:
         }
         # An item whose recording is in the prompt need not wait for its transcript.
         await self._transcriber.wait_for_transcripts(item_ids - recordings.keys())
-        # The voice follows the caller's language, which only those transcripts may have told.
+        return self._prompt_now(setup, entries, request, recordings)
+
+    def _plain_prompt(self, setup: Setup, turn: PausedTurn | None) -> Prompt:
+        history = self._history
+        entries = history.entries_after_turn(*turn) if turn else history.entries
+        setup, _ = self._stages.resolve_setup(Change(), setup)
+        return self._prompt_now(setup, entries, Respond(), {})
+
+    def _prompt_now(
+        self,
+        setup: Setup,
+        entries: list[HistoryEntry],
+        request: Respond,
+        recordings: Mapping[str, Samples],
+    ) -> Prompt:
+        # The voice follows the caller's language, which only the latest transcript may have told.
         setup = setup.but(language=setup.language or self._transcriber.language)
         items = self._history.pictures.put_into(
             [entry.as_heard for entry in entries], self._stages.reply_model.max_pictures

@@ -34,8 +34,11 @@ from duplexfleet_workers.models.voice.conversation.history import (
     Playback,
 )
 from duplexfleet_workers.models.voice.reply_model import Meter
+from duplexfleet_workers.sdk.batching import in_background
 from duplexfleet_workers.sdk.response import MoveEnding, ResponseObserver
 from duplexfleet_workers.sdk.session import Session
+
+_MIN_LEAD_S = 0.5  # With less audio than this left to play, a caller may soon hear a gap.
 
 
 class ResponseTracker(ResponseObserver):
@@ -68,6 +71,7 @@ class ResponseTracker(ResponseObserver):
         self._history = history
         self._on_end = on_end
         self._index = 0
+        self._has_live_caller = not (request.is_aside or in_background.get())
         self._began_at = monotonic()
         # The response's items go after the last item that it answers, even if the caller adds more
         # while it is being generated.
@@ -100,6 +104,13 @@ class ResponseTracker(ResponseObserver):
         if not playbacks or playbacks[-1].is_over:
             return 0.0
         return max(self.plays_until - monotonic(), 0.0)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a caller is waiting for its first output, or is about to run out of its audio."""
+        if not self._has_live_caller:
+            return False
+        return self.unplayed_s < _MIN_LEAD_S if self.setup.speaks else not self.entries
 
     @property
     def has_completed_tool_call(self) -> bool:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -39,6 +40,10 @@ _MAX_ACKNOWLEDGEMENT_MS = 700
 _MAX_WORDS_WAIT_S = 3.0
 _MIN_RECOGNITION_WAIT_S = 0.001  # Most calls find the words ready, and return sooner than this.
 _MAX_RECOGNITION_WAITS = 16
+# A reply's first audio seldom takes longer than this, so an earlier guess would gain nothing.
+_MAX_GUESS_LEAD_MS = 700
+# A client that commits turns itself, and lets a pause run over by this much, is not about to.
+_MAX_GUESS_LAG_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,13 @@ class UserTurn:
     pcm: bytes | None  # At 16 kHz. A turn that is too long to keep has none.
     stopwatch: Stopwatch  # It runs from the end of the speech, or from the input that committed it.
     stopped: SpeechStopped | None = None  # If silence ended it.
+
+
+class PausedTurn(NamedTuple):
+    """An open turn, as it will be if the caller says no more."""
+
+    item_id: str
+    transcript: str
 
 
 class TurnDetectorState(Struct):
@@ -105,6 +117,20 @@ class TurnDetector:
     @property
     def is_speech_active(self) -> bool:
         return self._frontend.state.segmenter.is_in_turn
+
+    def paused_turn(self, setup: Setup) -> PausedTurn | None:
+        """The open turn, if all its words are known and its silence may soon end it."""
+        segmenter, utterance = self._frontend.state.segmenter, self._utterance
+        is_sounding = segmenter.phrase_start is not None and not segmenter.is_paused
+        if utterance is None or is_sounding or self._unannounced_since is not None:
+            return None
+        # An earlier turn's transcript would be in the prompt too.
+        if self._transcriber.utterances != [utterance] or not (text := self._text_so_far()):
+            return None
+        completeness = self._completeness() if setup.eagerness else Completeness.FINISHED
+        left_ms = completeness.closing_silence_ms(setup.silence_duration_ms) - segmenter.quiet_ms
+        is_near_end = -_MAX_GUESS_LAG_MS <= left_ms <= _MAX_GUESS_LEAD_MS
+        return PausedTurn(utterance.item_id, text) if is_near_end else None
 
     async def feed(self, data: bytes, setup: Setup) -> AsyncIterator[SpeechStarted | UserTurn]:
         """Yield each start of speech, and each turn that silence ends.
@@ -264,12 +290,13 @@ class TurnDetector:
         completeness = Completeness.UNFINISHED
         if segmenter.is_paused and segmenter.quiet_ms + _JUDGED_SLICE_MS >= shortest_ms:
             await self._wait_for_words()
-            last = next((phrase for phrase in self._phrases()[::-1] if phrase.text), Phrase(b""))
-            text = self._text_so_far() or ""
-            completeness = completeness_of(
-                text, last.language, last.end_probability, last.intonation
-            )
+            completeness = self._completeness()
         return setup.but(silence_duration_ms=completeness.closing_silence_ms(usual_ms))
+
+    def _completeness(self) -> Completeness:
+        last = next((phrase for phrase in self._phrases()[::-1] if phrase.text), Phrase(b""))
+        text = self._text_so_far() or ""
+        return completeness_of(text, last.language, last.end_probability, last.intonation)
 
     async def _wait_for_words(self) -> None:
         if (phrases := self._phrases()) and phrases[-1] is not self._overdue_phrase:

@@ -45,6 +45,7 @@ class LocalLlm(ReplyModel):
     """
 
     calls_tools = True
+    takes_guesses = True
 
     def __init__(
         self,

@@ -57,8 +57,9 @@ class Transcriber:
     """Recognises one session's phrases, and announces transcripts in the order of their turns.
 
     It owns the utterances that lack a whole transcript, and a task for each phrase in progress.
-    `on_transcript` gets the item's id and text once an utterance is whole. If a phrase fails, it
-    adds no text, the caller is told when its utterance ends, and the session goes on.
+    `on_phrase` is called after each phrase, and `on_transcript` gets the item's id and text once an
+    utterance is whole. If a phrase fails, it adds no text, the caller is told when its utterance
+    ends, and the session goes on.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Transcriber:
         current_setup: Callable[[], Setup],
         on_transcript: Callable[[str, str], None],
         expected_language: str = "",
+        on_phrase: Callable[[], None] = lambda: None,
     ) -> None:
         self.utterances: list[Utterance] = []
         is_known = knows_language(recognizer, expected_language)
@@ -76,6 +78,7 @@ class Transcriber:
         self._recognizer = recognizer
         self._current_setup = current_setup
         self._on_transcript = on_transcript
+        self._on_phrase = on_phrase
         self._tasks: dict[Phrase, asyncio.Task[None]] = {}
         self._progressed = asyncio.Event()
 
@@ -160,6 +163,7 @@ class Transcriber:
         phrase.pcm = b""
         del self._tasks[phrase]
         self.report()
+        self._on_phrase()
 
     async def _transcribe(self, phrase: Phrase, setup: Setup) -> Transcript:
         async def recognize(language: str) -> Transcript:

@@ -24,6 +24,7 @@ class LocalSynthesizer(Synthesizer):
 
     rate_hz = RATE_HZ
     has_speed = True
+    takes_guesses = True
     max_parallel_clauses = 1  # A second clause would take cores from the one that is due first.
 
     def __init__(self, models: list[LocalVoice], thread: ModelThread | None) -> None:

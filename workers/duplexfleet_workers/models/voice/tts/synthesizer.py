@@ -31,6 +31,7 @@ class Synthesizer(ABC):
     # If true, numbers, money and dates reach it as they were written, and not spelled out.
     reads_written_forms: bool = False
     max_parallel_clauses: int = 1  # How many clauses of one reply it may be given at a time.
+    takes_guesses: bool = False  # It may be given a reply to a turn that has not ended yet.
 
     async def warm_up(self) -> None:
         """Do the slow first calls. Raise `SetupError` if the model turns out to be unusable."""
