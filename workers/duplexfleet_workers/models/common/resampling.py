@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from duplexfleet.media.audio import NO_SAMPLES, Resampler, Samples
 
 _CONTEXT_S = 0.05  # Well beyond the reach of the filter.
+# At the lower of the two rates. Input that is further away moves a sample by under a millionth.
+_FILTER_REACH_SAMPLES = 96
 
 
 class ResamplerTail(Struct, frozen=True):
@@ -25,8 +27,12 @@ class ResamplerTail(Struct, frozen=True):
 class MovableResampler:
     """Resamples one stream of audio, whose rate may change, to `to_hz`.
 
-    `tail` is all of its state. A resampler made from another's `tail` replays those samples, skips
-    the output that was already returned, and so continues without a gap or a repeat.
+    `tail` is all of its state. Each piece is converted together with those samples, and the output
+    that was already returned is skipped. So a resampler made from another's `tail` continues
+    without a gap or a repeat.
+
+    It keeps back only the output that later input can still change. A streaming resampler works in
+    blocks instead, and keeps back up to 37 ms of 24 kHz audio and 115 ms of a telephone's.
     """
 
     tail: ResamplerTail
@@ -40,29 +46,27 @@ class MovableResampler:
         if rate_hz != self.tail.rate_hz:
             buffered = self.flush()
             self._start_from(ResamplerTail(rate_hz))
-        converted = self._convert(samples, is_last=False)
         if rate_hz != self._to_hz:
+            unsettled = _FILTER_REACH_SAMPLES * self._to_hz // min(rate_hz, self._to_hz)
+            converted = self._convert(samples)[:-unsettled]
             self._extend_tail(samples, len(converted))
-        return np.concatenate([buffered, converted])
+            samples = converted
+        return np.concatenate([buffered, samples])
 
     def flush(self) -> Samples:
-        """End the stream, and return the samples that were still inside the filter."""
-        buffered = self._convert(NO_SAMPLES, is_last=True)
+        """End the stream, and return the samples that were being kept back."""
+        buffered = self._convert(NO_SAMPLES)
         self.tail = ResamplerTail(self.tail.rate_hz)
         return buffered
 
     def _start_from(self, tail: ResamplerTail) -> None:
         self.tail = tail
         self._resampler = Resampler(tail.rate_hz or self._to_hz, self._to_hz)
-        self._input_to_replay: Samples = np.frombuffer(tail.samples, "<f4")
-        self._output_to_skip = tail.emitted
 
-    def _convert(self, samples: Samples, is_last: bool) -> Samples:
-        converted = self._resampler.feed(np.concatenate([self._input_to_replay, samples]), is_last)
-        new = converted[self._output_to_skip :]
-        self._input_to_replay = NO_SAMPLES
-        self._output_to_skip = max(self._output_to_skip - len(converted), 0)
-        return new
+    def _convert(self, samples: Samples) -> Samples:
+        """All the new output, as if the stream ended with `samples`."""
+        whole = np.concatenate([np.frombuffer(self.tail.samples, "<f4"), samples])
+        return self._resampler.feed(whole, is_last=True)[self.tail.emitted :]
 
     def _extend_tail(self, samples: Samples, emitted: int) -> None:
         rate_hz, emitted = self.tail.rate_hz, self.tail.emitted + emitted
