@@ -3,16 +3,25 @@
 import re
 
 _MAX_CHARS = 240
-# The first clause decides how long the caller waits. Later ones sound better when longer.
-_FIRST_CLAUSE_WORDS, _LATER_CLAUSE_WORDS = 1, 6
-_FIRST_PHRASE_WORDS = 4
+# The first clause decides how long the caller waits. Later ones sound better when longer, but until
+# this many words are out, the caller has too little audio to cover the writing of a long sentence.
+_OPENING_WORDS = 10
+# The fewest words of a clause that ends at a comma or the like, and of one that ends without.
+_FIRST_MIN_WORDS, _OPENING_MIN_WORDS = (1, 4), (4, 6)
+_LATER_MIN_WORDS = 6
 
 _SENTENCE_END = re.compile(
     r"""[.\u2026]["'\u201d\u2019)\]*]*(?=\s)|[!?]["'\u201d\u2019)\]*]*(?=\s|$)"""
     r"|[\u3002\uff01\uff1f]|\S(?=\s*\n)"
 )
 _CLAUSE_END = re.compile(r"[,;:](?=\s)|(?<=[^\W\d])[,;]$|[\u3001\uff0c\uff1b]|(?<!\d)\u2014")
-_BEFORE_LINKING_WORD = re.compile(r"(?<=\w)(?= (?:and|but|or|because|so|that|which|when|while) )")
+# A speaker may pause before these words. "Of", "to" and "on" are left out, because they often
+# belong to the word before them, and so is a preposition after a number or a form of "to be".
+_PHRASE_END = re.compile(
+    r"(?<=\w)(?= (?:and|but|or|because|so|that|which|who|when|where|while|if|until|unless) )"
+    r"|(?<=[a-z]{2})(?<! is)(?<! be)(?<! are)(?<! was)(?<! were)(?<! been)"
+    r"(?= (?:in|at|by|for|from|with|without|during|after|before|between) )"
+)
 _NOT_AN_END = re.compile(
     r"(?:(?:^|[\s.(])(?:Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|approx|e\.g|i\.e|[A-Z]|Mio|Mrd|ca|Nr|bzw|Sra?)"
     r"|(?:^|\n)\s*\d+)\.$"
@@ -49,14 +58,15 @@ class ClauseSplitter:
     def __init__(self, language: str = "") -> None:
         self._has_dotted_ordinals = language in _DOTTED_ORDINAL_LANGUAGES
         self._text = ""
-        self._is_first = True
+        self._words_out = 0
 
     def feed(self, text: str) -> list[str]:
         self._text += text
         clauses = []
         while end := self._first_end(self._text[: _MAX_CHARS + 1]):
             clauses.append(self._text[:end])
-            self._text, self._is_first = self._text[end:], False
+            self._text = self._text[end:]
+            self._words_out += len(clauses[-1].split())
         return clauses
 
     def flush(self) -> list[str]:
@@ -69,11 +79,11 @@ class ClauseSplitter:
             return [end for end in found if len(text[:end].split()) >= min_words]
 
         found = [end for end in ends(_SENTENCE_END, 1) if self._ends_sentence(text, end)]
-        if self._is_first:
-            found += ends(_CLAUSE_END, _FIRST_CLAUSE_WORDS)
-            found += ends(_BEFORE_LINKING_WORD, _FIRST_PHRASE_WORDS)
+        clause_words, phrase_words = _OPENING_MIN_WORDS if self._words_out else _FIRST_MIN_WORDS
+        if self._words_out < _OPENING_WORDS:
+            found += ends(_CLAUSE_END, clause_words) + ends(_PHRASE_END, phrase_words)
         else:
-            found += ends(_CLAUSE_END, _LATER_CLAUSE_WORDS)
+            found += ends(_CLAUSE_END, _LATER_MIN_WORDS)
         if found or len(text) <= _MAX_CHARS:
             return min(found, default=0)
         return max(text.rfind(" "), 0) or _MAX_CHARS
