@@ -138,3 +138,25 @@ async def test_background_work_keeps_its_share_beside_a_caller_who_never_stops(m
         await asyncio.gather(*map(work, "abH"))
     assert set(steps[:199]) == {"a", "H"}
     assert 8 <= steps[:199].count("a") <= 10
+
+
+@pytest.mark.parametrize(("deferral_s", "order"), [(3600, "dbeca"), (0, "dabce")])
+async def test_work_goes_in_the_order_that_it_is_due(monkeypatch, deferral_s, order):
+    monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: 100.0))
+    monkeypatch.setattr(batching, "_MAX_DEFERRAL_S", deferral_s)
+    monkeypatch.setattr(batching, "_BACKGROUND_DELAY_S", 0)
+    done = []
+
+    def run(names):
+        done.extend(names)
+        return names
+
+    async def work(batcher, name, due_at):
+        batching.work_due_at.set(due_at and (lambda: due_at))
+        await batcher.call(name)
+
+    async with model_thread() as thread:
+        speech, other = thread.mapper(run, 1), thread.mapper(run, 1)
+        due = {"a": 900, "b": None, "c": 500, "d": 99}
+        await asyncio.gather(*(work(speech, *pair) for pair in due.items()), work(other, "e", 300))
+    assert "".join(done) == order

@@ -18,6 +18,7 @@ from duplexfleet.conversation import Change, Message
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.timing.turn import FIRST_AUDIO, FIRST_CLAUSE, FIRST_TOKEN
 from duplexfleet_workers.api import AudioSpec, ReplyModel
+from duplexfleet_workers.models.voice import caller_wait
 from duplexfleet_workers.models.voice.cascade import Cascade
 from duplexfleet_workers.models.voice.conversation import (
     guess,
@@ -31,7 +32,7 @@ from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.models.voice.stages import Stages
 from duplexfleet_workers.models.voice.tts.pipeline import SpeechPipeline
 from duplexfleet_workers.models.voice.tts.synthesizer import Synthesizer, Voice
-from duplexfleet_workers.sdk import stopwatch
+from duplexfleet_workers.sdk import batching, stopwatch
 from duplexfleet_workers.sdk.session import Session
 from tests.support.level_speech import PHRASES, SEMANTIC_VAD, SERVER_VAD, LevelRecognizer, heard
 from tests.support.moves import moved
@@ -46,7 +47,7 @@ SILENCE = heard(0.5)
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=1000.0)
-    for module in responder, response_tracker, stopwatch:
+    for module in caller_wait, responder, response_tracker, stopwatch:
         monkeypatch.setattr(module, "monotonic", lambda: clock.now)
     monkeypatch.setattr(responder, "time", types.SimpleNamespace(time=lambda: clock.now))
     monkeypatch.setattr(Session, "run_blocking", lambda _, f, *args: asyncio.sleep(0, f(*args)))
@@ -353,6 +354,29 @@ async def test_the_wait_counts_only_the_work_that_is_left(clock, first_token_s, 
     assert stages_ms.get(FIRST_TOKEN, 0) == first_token_ms
     assert (stages_ms[FIRST_CLAUSE], stages_ms[FIRST_AUDIO]) == (500 - first_token_ms, 0)
     assert sum(stages_ms.values()) == 500
+
+
+@pytest.mark.parametrize("guesses", ["on", "off"])
+async def test_a_replys_work_is_due_by_its_callers_playback(clock, guesses):
+    due_at, may_go_on = [], asyncio.Event()
+
+    class TwoParts(Writer):
+        async def write(self, prompt, meter):
+            yield e.Text("One!")
+            await may_go_on.wait()
+            yield e.Text(" Two!")
+            await asyncio.Future()
+
+    class Timed(Speaker):
+        async def synthesize(self, session, text, voice, speed):
+            due_at.append(batching.work_due_at.get()() - clock.now)
+            yield np.zeros(5 * 24_000, np.float32)
+
+    async with call(cascade(TwoParts(), Timed(), llm_guesses=guesses), **SERVER_VAD) as session:
+        await step(session, PAUSED, SILENCE)
+        clock.now += 1
+        await step(session, may_go_on.set())
+    assert due_at == [0.25 if guesses == "on" else 0, 5 - 1 - 1.5]
 
 
 async def test_a_move_at_any_wait_of_a_guess_changes_no_answer():

@@ -35,6 +35,10 @@ _BACKGROUND_SHARE = (
 _BACKGROUND_DELAY_S = 0.05
 # In a session's tasks, its id. It tells whose work is waiting for the model's thread.
 current_session: ContextVar[str] = ContextVar("current_session", default="")
+# A task may set this to a function that tells, by `time.monotonic`, when its caller needs the work
+# that it asks for. That only orders the work. Without it, work is due as soon as it is asked for.
+work_due_at: ContextVar[Callable[[], float] | None] = ContextVar("work_due_at", default=None)
+_MAX_DEFERRAL_S = 2.0  # No item gives way for longer, so that it stays within its caller's timeout.
 
 
 class _PendingItem(Generic[WorkItem, Result]):
@@ -53,10 +57,17 @@ class _PendingItem(Generic[WorkItem, Result]):
         # function takes a missing item for one that has left, and frees its state.
         self.has_joined = False
         self.waiting_since = time.monotonic()
+        self._work_due_at = work_due_at.get()
+
+    @property
+    def due_at(self) -> float:
+        if self._work_due_at is None or self.is_in_background:
+            return self.waiting_since
+        return min(self._work_due_at(), self.waiting_since + _MAX_DEFERRAL_S)
 
 
 class Batcher(Generic[WorkItem, Result]):
-    """A continuous batch: items join and leave it between steps, first come first served.
+    """A continuous batch: items join and leave it between steps, in the order that they are due.
 
     Get one from `ModelThread.batcher` or `ModelThread.mapper`, and use it on the event loop. If the
     step function raises, every item of that step fails with the error, and later items run as
@@ -107,9 +118,17 @@ class Batcher(Generic[WorkItem, Result]):
         """Whether this batcher goes ahead of those whose work is in the background and can wait."""
         return self._needs_cleanup_step or self.has_live_work or self._is_background_overdue()
 
+    def spare_s(self, now: float) -> float:
+        """How long it is until any of its work is due."""
+        if self._needs_cleanup_step or self._is_background_overdue():
+            return 0.0
+        live = (pending.due_at for pending in self._pending if not pending.is_in_background)
+        return max(min(live, default=now) - now, 0.0)
+
     def waiting_items(self) -> Iterator[tuple[str, float]]:
-        """For each item that is not in a running step: its session, and since when it waits."""
-        return ((p.session_id, p.waiting_since) for p in self._pending if p.in_flight is None)
+        """For each item that is not in a running step: its session, and since when it is late."""
+        waiting = (pending for pending in self._pending if pending.in_flight is None)
+        return ((p.session_id, max(p.waiting_since, p.due_at)) for p in waiting)
 
     async def call(self, job: WorkItem) -> Result:
         """Run an item that has exactly one result."""
@@ -172,6 +191,7 @@ class Batcher(Generic[WorkItem, Result]):
     def _next_batch(self, has_callers: bool) -> list[_PendingItem[WorkItem, Result]]:
         joined = [pending for pending in self._pending if pending.has_joined]
         waiting = [pending for pending in self._pending if not pending.has_joined]
+        waiting.sort(key=lambda pending: pending.due_at)
         batch = self._with_live_work_first(joined, waiting) if has_callers else joined + waiting
         return batch[: self._max_batch]
 
@@ -215,7 +235,7 @@ class ModelThread:
 
     Batchers share the thread by time, in proportion to their items. If they took one step each in
     rotation, a 2 s image encoding between every two 50 ms decoding steps would bring everyone's
-    text to a standstill.
+    text to a standstill. A batcher with no work that is due yet (see `work_due_at`) gives way.
 
     While the worker has callers, background work gets only the time that they leave, and a small
     share besides so that it always ends.
@@ -284,14 +304,15 @@ class ModelThread:
                 self._wake.clear()
                 waiting = [batcher for batcher in self._batchers if batcher.has_work]
                 urgent = [batcher for batcher in waiting if batcher.is_urgent]
-                delay_s = self._live_step_ended_at + _BACKGROUND_DELAY_S - time.monotonic()
+                now = time.monotonic()
+                delay_s = self._live_step_ended_at + _BACKGROUND_DELAY_S - now
                 if not waiting:
                     await self._wake.wait()
                 elif not urgent and delay_s > 0:
                     await wait_up_to(self._wake, delay_s)
                 else:
                     await self._take_step(
-                        min(urgent or waiting, key=lambda batcher: batcher.used_s)
+                        min(urgent or waiting, key=lambda b: (b.spare_s(now), b.used_s))
                     )
         finally:
             self._executor.shutdown(wait=False)

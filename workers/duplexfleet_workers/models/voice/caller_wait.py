@@ -1,9 +1,15 @@
 """What the stages know of the caller's wait for a reply."""
 
 import asyncio
+from collections.abc import Callable
+from time import monotonic
 
 from duplexfleet.timing.turn import FIRST_CLAUSE, FIRST_TOKEN
 from duplexfleet_workers.sdk.stopwatch import Stopwatch
+
+# A guess is always this far from being due. So it gives way to every caller who is waiting, and
+# goes ahead of those with plenty of audio in hand.
+_GUESS_SPARE_S = 0.25
 
 
 class CallerWait:
@@ -14,6 +20,7 @@ class CallerWait:
 
     def __init__(self, is_guess: bool = False) -> None:
         self._stopwatch = Stopwatch()
+        self._due_at: Callable[[], float] = lambda: monotonic() + _GUESS_SPARE_S
         self._has_first_token = False
         self._has_begun = asyncio.Event()
         if not is_guess:
@@ -23,8 +30,12 @@ class CallerWait:
     def has_begun(self) -> bool:
         return self._has_begun.is_set()
 
-    def begin(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch = stopwatch
+    def due_at(self) -> float:
+        """When the reply's next piece is needed, by `monotonic`."""
+        return self._due_at()
+
+    def begin(self, stopwatch: Stopwatch, due_at: Callable[[], float]) -> None:
+        self._stopwatch, self._due_at = stopwatch, due_at
         stopwatch.begin(FIRST_CLAUSE if self._has_first_token else FIRST_TOKEN)
         self._has_begun.set()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from duplexfleet.events import CallDelta, Text
@@ -11,6 +11,7 @@ from duplexfleet_workers.models.voice.caller_wait import CallerWait
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import Meter, ReplyModel, ReplyPiece
 from duplexfleet_workers.models.voice.stages import Stages
+from duplexfleet_workers.sdk.batching import work_due_at
 from duplexfleet_workers.sdk.session import Session, log_failure
 from duplexfleet_workers.sdk.stopwatch import Stopwatch
 
@@ -48,9 +49,11 @@ class Guess:
             self._mark_discarded()
             self._task.cancel()
 
-    def keep(self, stopwatch: Stopwatch) -> AsyncGenerator[ReplyPiece, None]:
+    def keep(
+        self, stopwatch: Stopwatch, due_at: Callable[[], float]
+    ) -> AsyncGenerator[ReplyPiece, None]:
         """Give a response the whole reply, as `ReplyModel.reply` would have."""
-        self._wait.begin(stopwatch)
+        self._wait.begin(stopwatch, due_at)
         self._stages.count_guess(is_kept=True)
         return self._pieces()
 
@@ -69,6 +72,7 @@ class Guess:
         # This task reads the reply to its end, even once a response has taken it, because a
         # model's timeouts and task groups are tied to the task that entered them.
         prompt = replace(self._prompt, roll_off=self.roll_off, wait=self._wait)
+        work_due_at.set(self._wait.due_at)
         try:
             async with contextlib.aclosing(model.reply(session, prompt, self.meter)) as pieces:
                 async for piece in pieces:

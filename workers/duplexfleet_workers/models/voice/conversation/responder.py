@@ -34,6 +34,7 @@ from duplexfleet_workers.models.voice.prompt import Prompt, RollOffPoint, text_o
 from duplexfleet_workers.models.voice.reply_model import ReplyPiece
 from duplexfleet_workers.models.voice.stages import Stages
 from duplexfleet_workers.models.voice.stt.transcriber import Transcriber
+from duplexfleet_workers.sdk.batching import work_due_at
 from duplexfleet_workers.sdk.session import Session, error_event_for
 from duplexfleet_workers.sdk.stopwatch import Stopwatch
 
@@ -229,9 +230,10 @@ class Responder:
         prompt = await self._prompt(response.setup, entries, response.request)
         if not response.request.is_aside and (guess := self._guesser.take(prompt)):
             response.meter, self._roll_off, self.interrupted = guess.meter, guess.roll_off, None
-            pieces: AsyncGenerator[ReplyPiece, None] | None = guess.keep(stopwatch)
+            pieces: AsyncGenerator[ReplyPiece, None] | None = guess.keep(stopwatch, response.due_at)
         else:
-            prompt.wait.begin(stopwatch)
+            prompt.wait.begin(stopwatch, response.due_at)
+            work_due_at.set(prompt.wait.due_at)
             pieces = self._pieces(response, prompt, entries)
         if pieces is None:
             return

@@ -39,6 +39,8 @@ from duplexfleet_workers.sdk.response import MoveEnding, ResponseObserver
 from duplexfleet_workers.sdk.session import Session
 
 _MIN_LEAD_S = 0.5  # With less audio than this left to play, a caller may soon hear a gap.
+# More speech is due this long before the caller runs out, since a clause takes time to be made.
+_WANTED_LEAD_S = 1.5
 
 
 class ResponseTracker(ResponseObserver):
@@ -115,6 +117,10 @@ class ResponseTracker(ResponseObserver):
     @property
     def has_completed_tool_call(self) -> bool:
         return any(isinstance(entry.item, ToolCall) for entry in self.entries[:-1])
+
+    def due_at(self) -> float:
+        """When the stages should work on it, by `monotonic`, so that its playback has no gap."""
+        return self.plays_until - _WANTED_LEAD_S if self.first_audio_at else self._began_at
 
     def started(self, index: int) -> Summary:
         self._index = index
