@@ -239,6 +239,23 @@ async def test_an_outdated_guess_stops_at_once(event, asked_again):
         assert (writer.asked, writer.running) == (["Why?", *asked_again], len(asked_again))
 
 
+@pytest.mark.parametrize(
+    ("flags", "setup", "is_early"),
+    [
+        ({}, SERVER_VAD, True),
+        ({}, SEMANTIC_VAD, False),
+        ({"asr_adapter": "a:B"}, SERVER_VAD, False),
+        ({"asr_adapter": "a:B", "asr_guesses": "on"}, SERVER_VAD, True),
+    ],
+)
+async def test_recognition_starts_early_only_where_that_is_harmless(flags, setup, is_early):
+    async with call(cascade(writer := Writer(), **flags), **setup) as session:
+        await step(session, heard("Why?", 0.1))
+        assert bool(writer.asked) == is_early
+        await step(session, SILENCE)
+    assert writer.asked == ["Why?"]
+
+
 async def test_the_language_stage_counts_each_guess_once():
     async with call(model := cascade(Writer()), **SERVER_VAD) as session:
         await step(session, PAUSED, PAUSED, SILENCE, PAUSED)

@@ -25,20 +25,20 @@ SETUPS = st.builds(
 )
 
 
-def events_for(runs, setup):
+def events_for(runs, setup, is_early=False):
     segmenter, found = Segmenter(), []
     for probability in (p for p, frames in runs for _ in range(frames)):
         oldest_kept = segmenter.needed_from(setup)
-        new = segmenter.step(probability, setup)
+        new = segmenter.step(probability, setup, is_early)
         assert all(f.start >= oldest_kept for f in new if isinstance(f, PhraseFound))
         found += new
     return found + segmenter.flush(segmenter.position, setup)
 
 
-@given(runs=RUNS, setup=SETUPS)
-def test_all_speech_is_in_exactly_one_phrase_that_whisper_can_take(runs, setup):
+@given(runs=RUNS, setup=SETUPS, is_early=st.booleans())
+def test_all_speech_is_in_exactly_one_phrase_that_whisper_can_take(runs, setup, is_early):
     phrases, tentative, is_in_turn = [], None, False
-    for event in events_for(runs, setup):
+    for event in events_for(runs, setup, is_early):
         match event:
             case TurnStarted() | TurnEnded():
                 assert (is_in_turn, tentative) == (isinstance(event, TurnEnded), None)

@@ -74,8 +74,8 @@ class StageSettings:
     def is_built_in(self) -> bool:
         return self.adapter is None and self.url is None
 
-    def takes_guesses(self, is_declared: bool) -> bool:
-        return is_declared if self.guesses == "auto" else self.guesses == "on"
+    def takes_guesses(self, by_default: bool) -> bool:
+        return by_default if self.guesses == "auto" else self.guesses == "on"
 
     def flag(self, field: str) -> str:
         return flag_name(_field_name(self.prefix, field))
@@ -103,6 +103,9 @@ class VoiceSettings(TorchSettings):
     asr_api_key: Token | None = Field(default=None, description="bearer token for --asr-url")
     asr_extra_body: ExtraForm | None = Field(default=None, description=_EXTRA_BODY_HELP)
     asr_timeout_s: float | None = Field(default=None, gt=0, description=_TIMEOUT_HELP)
+    asr_guesses: Guesses = Field(
+        default="auto", description="start recognition at shorter pauses too; auto: if built in"
+    )
 
     llm_url: ServerUrl | None = Field(
         default=None,
@@ -169,7 +172,7 @@ class VoiceSettings(TorchSettings):
             value("model"),
             value("timeout_s") or (_SERVER_TIMEOUT_S if url else _LOCAL_TIMEOUT_S),
             json.decode(value("extra_body") or "{}"),
-            "on" if prefix == "asr" else value("guesses"),
+            value("guesses"),
         )
 
     @property

@@ -77,8 +77,13 @@ class VoiceAdapter(Adapter):
             "" if setup.transcribes_only else stages.reply_model.language,
             self._update_guess,
         )
+        asr = stages.settings.stage("asr")
         self._turn_detector = TurnDetector(
-            session, stages.vad, self._transcriber, is_reply_playing=self._is_reply_playing
+            session,
+            stages.vad,
+            self._transcriber,
+            is_reply_playing=self._is_reply_playing,
+            may_recognize_early=asr.takes_guesses(by_default=asr.is_built_in),
         )
         self._turn_timeout = TurnTimeout()
         self._items = ItemHandler(session, stages, history, self._transcriber)

@@ -91,10 +91,11 @@ class TurnDetector:
         transcriber: Transcriber,
         item_id: str = "",
         is_reply_playing: Callable[[], bool] = lambda: False,
+        may_recognize_early: bool = False,
     ) -> None:
         self.arrivals = AudioArrivals()
         self._session = session
-        self._frontend = AudioFrontend(session, vad)
+        self._frontend = AudioFrontend(session, vad, may_recognize_early)
         self._transcriber = transcriber
         self._item_id = item_id
         self._is_reply_playing = is_reply_playing

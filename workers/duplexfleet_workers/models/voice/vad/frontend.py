@@ -52,7 +52,8 @@ class AudioFrontend:
     taken meanwhile has either all of a piece of audio or none of it.
     """
 
-    def __init__(self, session: Session, vad: SileroVad) -> None:
+    def __init__(self, session: Session, vad: SileroVad, may_recognize_early: bool = False) -> None:
+        self._may_recognize_early = may_recognize_early
         self._session = session
         self._vad = vad
         self.restore(FrontendState())
@@ -66,7 +67,10 @@ class AudioFrontend:
         )
         state.tail, state.partial_sample = self._resampler.tail, partial_sample
         state.buffer.pcm += pcm
-        return [event for score in scores for event in state.segmenter.step(score, setup)]
+        # Where a pause is judged, the judgement needs the sound of its beginning too.
+        is_judged = setup.eagerness or setup.ignores_acknowledgements
+        is_early = self._may_recognize_early and not (is_judged or setup.transcribes_only)
+        return [event for score in scores for event in state.segmenter.step(score, setup, is_early)]
 
     def checkpoint(self, needed_from: int) -> tuple[FrontendState, bytes]:
         """The state with an empty buffer, and apart from it the audio from `needed_from` on."""

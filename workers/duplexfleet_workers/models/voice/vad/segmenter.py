@@ -16,6 +16,9 @@ SAMPLES_PER_MS = RATE_HZ // 1000
 _ONSET_SAMPLES = 3 * FRAME_SAMPLES  # Speech must last this long to count. A click does not.
 _HYSTERESIS = 0.15  # The threshold is this much lower while speech goes on.
 _PAUSE_MS = 160  # Recognition starts here, on the guess that the turn is over.
+# Or here, where a reply waits for the words. A pause this short comes about every 9 s of speech,
+# against every 30 s for the usual one, and each costs a recognition that is stopped.
+_EARLY_PAUSE_MS = 64
 _PHRASE_END_MS = 700
 _CLARITY_FRAMES = 5
 # Past this length the next pause ends a phrase, so little is left to do when the turn ends.
@@ -86,8 +89,10 @@ class Segmenter(Struct):
         """Whether all the open turn's speech is in phrases, the last of them perhaps tentative."""
         return self.is_in_turn and (self.phrase_start is None or self.tentative_end is not None)
 
-    def step(self, probability: float, setup: Setup) -> list[SegmenterEvent]:
-        """Take the next frame's probability of speech."""
+    def step(
+        self, probability: float, setup: Setup, is_early: bool = False
+    ) -> list[SegmenterEvent]:
+        """Take the next frame's probability of speech. With `is_early`, shorter pauses count."""
         self.position += FRAME_SAMPLES
         threshold = setup.vad_threshold
         if self.phrase_start is not None and not self.quiet_samples:
@@ -103,7 +108,7 @@ class Segmenter(Struct):
             found = [] if self.tentative_end is None else [SpeechResumed()]
             self.quiet_samples, self.tentative_end = 0, None
         else:
-            found = self._pause(self.phrase_start, setup)
+            found = self._pause(self.phrase_start, setup, is_early)
         if self.phrase_start is not None:
             found += self._cut_if_too_long(self.phrase_start, probability)
         is_over = self.quiet_samples >= max(setup.silence_duration_ms * SAMPLES_PER_MS, 1)
@@ -134,16 +139,18 @@ class Segmenter(Struct):
         self.voiced_samples = self.quiet_samples = 0
         return [] if was_in_turn else [TurnStarted(start)]
 
-    def _pause(self, start: int, setup: Setup) -> list[SegmenterEvent]:
+    def _pause(self, start: int, setup: Setup, is_early: bool) -> list[SegmenterEvent]:
         quiet_ms = self.quiet_ms
         # Where a turn is judged by its words, they are recognised together across its pauses.
         phrase_end_ms = setup.silence_duration_ms if setup.eagerness else _PHRASE_END_MS
         if quiet_ms >= min(setup.silence_duration_ms, phrase_end_ms):
             return [self._end_phrase(start, self.tentative_end or self.position)]
-        if quiet_ms < _PAUSE_MS or self.tentative_end is not None:
-            return []
         long_ms = _LONG_LIVE_PHRASE_MS if setup.live_transcripts else _LONG_PHRASE_MS
-        if self.position - start >= long_ms * SAMPLES_PER_MS:
+        is_long = self.position - start >= long_ms * SAMPLES_PER_MS
+        pause_ms = _EARLY_PAUSE_MS if is_early and not is_long else _PAUSE_MS
+        if quiet_ms < pause_ms or self.tentative_end is not None:
+            return []
+        if is_long:
             return [self._end_phrase(start, self.position)]
         self.tentative_end = self.position
         return [PhraseFound(start, self.position, True, self.clarity)]
