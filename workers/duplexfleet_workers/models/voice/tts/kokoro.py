@@ -11,12 +11,12 @@ from duplexfleet import json
 from duplexfleet.errors import SetupError
 from duplexfleet.media.audio import Samples
 from duplexfleet_workers.models.common import hub
+from duplexfleet_workers.models.common.onnx.sessions import open_session
 from duplexfleet_workers.models.voice.tts.local_voice import (
     RATE_HZ,
     VOICE_FLAG,
     LocalVoice,
     PhonemeChunk,
-    open_network,
 )
 from duplexfleet_workers.models.voice.tts.phonemes import Phonemizer
 
@@ -59,7 +59,7 @@ class KokoroNetwork:
         )
         try:
             self._ids: dict[str, int] = json.decode(tokenizer.read_bytes())["model"]["vocab"]
-            self._network = open_network(weights, threads)
+            self._network = open_session(weights, threads)
         except Exception as error:
             raise SetupError(
                 f"cannot load {_MODEL_FLAG} {name} ({type(error).__name__}): it needs Kokoro's "

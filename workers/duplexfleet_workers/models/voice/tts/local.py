@@ -1,13 +1,11 @@
 """Speech that is made on this worker, by Piper or Kokoro. Neither needs torch."""
 
 import functools
-import math
-import os
 from collections.abc import AsyncGenerator
 
 from duplexfleet.errors import SetupError
 from duplexfleet.media.audio import Samples
-from duplexfleet.process.cores import available_cores
+from duplexfleet_workers.models.common.onnx.sessions import thread_count
 from duplexfleet_workers.models.common.thread_calls import ModelThreadCalls
 from duplexfleet_workers.models.voice.tts import kokoro, piper
 from duplexfleet_workers.models.voice.tts.local_voice import RATE_HZ, VOICE_FLAG, LocalVoice
@@ -63,7 +61,7 @@ def load_voices(
     listed: str, kokoro_model: str | None = None, is_parallel: bool = False
 ) -> list[LocalVoice]:
     """Load the comma-separated voices. Each one's name tells its engine."""
-    phonemizer, threads = Phonemizer(), _thread_count()
+    phonemizer, threads = Phonemizer(), min(thread_count(), _MAX_THREADS)
     model = kokoro_model or kokoro.DEFAULT_MODEL
     network = functools.cache(lambda: kokoro.KokoroNetwork(model, threads))
 
@@ -78,11 +76,3 @@ def load_voices(
         )
 
     return [load(name.strip()) for name in listed.strip(", ").split(",")]
-
-
-def _thread_count() -> int:
-    # `duplexfleet up` shares the cores among its workers with this variable, which torch follows
-    # and onnxruntime does not.
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    cores = int(given) if given.isdecimal() else math.ceil(available_cores())
-    return min(max(cores, 1), _MAX_THREADS)

@@ -1,9 +1,6 @@
 """What the local speech engines have in common."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
-
-import onnxruntime
 
 from duplexfleet.media.audio import Samples
 
@@ -48,11 +45,3 @@ class LocalVoice(ABC):
                 rest = rest[end:]
             phoneme_chunks.append(rest)
         return [phonemes for phonemes in phoneme_chunks if phonemes]
-
-
-def open_network(file: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # A thread that spins after its work would take a core from the other stages.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])

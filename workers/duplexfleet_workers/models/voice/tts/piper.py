@@ -11,12 +11,12 @@ from duplexfleet import json
 from duplexfleet.errors import SetupError
 from duplexfleet.media.audio import Samples, resample
 from duplexfleet_workers.models.common import hub
+from duplexfleet_workers.models.common.onnx.sessions import open_session
 from duplexfleet_workers.models.voice.tts.local_voice import (
     RATE_HZ,
     VOICE_FLAG,
     LocalVoice,
     PhonemeChunk,
-    open_network,
 )
 from duplexfleet_workers.models.voice.tts.phonemes import Phonemizer
 
@@ -43,7 +43,7 @@ class PiperVoiceModel(LocalVoice):
         self._config_file = Path(f"{file}.json")
         try:
             config = PiperConfig.from_dict(json.decode(self._config_file.read_bytes()))
-            network = open_network(file, threads)
+            network = open_session(file, threads)
         except Exception as error:
             raise SetupError(
                 f"cannot load {VOICE_FLAG} {name_or_file} ({type(error).__name__}): it needs "
