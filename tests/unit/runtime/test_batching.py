@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import threading
 import types
 
@@ -160,3 +161,18 @@ async def test_work_goes_in_the_order_that_it_is_due(monkeypatch, deferral_s, or
         due = {"a": 900, "b": None, "c": 500, "d": 99}
         await asyncio.gather(*(work(speech, *pair) for pair in due.items()), work(other, "e", 300))
     assert "".join(done) == order
+
+
+async def test_work_that_is_always_equally_far_from_due_shares_the_thread(monkeypatch):
+    ticks, steps = itertools.count(), []
+    clock = types.SimpleNamespace(monotonic=lambda: next(ticks) / 1e6)
+    monkeypatch.setattr(batching, "time", clock)
+
+    def step(items):
+        steps.extend(items)
+        return [([None], True) if steps.count(item) == 9 else ([], False) for item in items]
+
+    batching.work_due_at.set(lambda: clock.monotonic() + 0.25)
+    async with model_thread() as thread:
+        await asyncio.gather(*(thread.batcher(step, 1).call(name) for name in "ab"))
+    assert set(steps[:3]) == {"a", "b"}

@@ -39,6 +39,7 @@ current_session: ContextVar[str] = ContextVar("current_session", default="")
 # that it asks for. That only orders the work. Without it, work is due as soon as it is asked for.
 work_due_at: ContextVar[Callable[[], float] | None] = ContextVar("work_due_at", default=None)
 _MAX_DEFERRAL_S = 2.0  # No item gives way for longer, so that it stays within its caller's timeout.
+_DUE_PRECISION_S = 0.1  # Batchers whose work is due this close together share the thread by time.
 
 
 class _PendingItem(Generic[WorkItem, Result]):
@@ -119,11 +120,12 @@ class Batcher(Generic[WorkItem, Result]):
         return self._needs_cleanup_step or self.has_live_work or self._is_background_overdue()
 
     def spare_s(self, now: float) -> float:
-        """How long it is until any of its work is due."""
+        """How long it is until any of its work is due, rounded up to `_DUE_PRECISION_S`."""
         if self._needs_cleanup_step or self._is_background_overdue():
             return 0.0
         live = (pending.due_at for pending in self._pending if not pending.is_in_background)
-        return max(min(live, default=now) - now, 0.0)
+        spare_s = max(min(live, default=now) - now, 0.0)
+        return math.ceil(spare_s / _DUE_PRECISION_S) * _DUE_PRECISION_S
 
     def waiting_items(self) -> Iterator[tuple[str, float]]:
         """For each item that is not in a running step: its session, and since when it is late."""
