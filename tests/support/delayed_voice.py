@@ -18,7 +18,7 @@ from tests.support.mute_voice import MuteVoice
 DELAY_S = 4.0
 # As with any real recogniser, its usual time fills the closing silence, which would hide as much of
 # a delay.
-_RECOGNITION_S = 0.4
+_RECOGNITION_S = 0.5
 _CLOSING_FRAMES = 15  # The default closing silence is over with the next one.
 
 delays_s = {}  # How long each delay has really lasted, by the name that its session's client sees.

@@ -176,7 +176,7 @@ async def test_truncating_at_zero_and_past_the_end_and_by_playback_position(scri
 
 @both
 async def test_cancel_and_its_errors(scripted, flavour):
-    scripted.llm.answer(llm.say("Well, let me"), llm.stall)
+    scripted.llm.answer(llm.say("Well then, let me"), llm.stall)
     async with sdk_call(scripted.gateway, flavour) as caller:
         assert (await caller.error_for("response.cancel")).code == "response_cancel_not_active"
         await caller.sdk.response.create()
@@ -194,7 +194,7 @@ async def test_cancel_and_its_errors(scripted, flavour):
 
 
 async def test_a_disconnect_stops_the_model_and_frees_the_slot(scripted):
-    scripted.llm.answer(llm.say("Well, let me"), llm.stall)
+    scripted.llm.answer(llm.say("Well then, let me"), llm.stall)
     async with plain_call(scripted.gateway, model="voice") as wire:
         await wire.send("response.create")
         await wire.until("response.output_audio.delta")
@@ -203,7 +203,7 @@ async def test_a_disconnect_stops_the_model_and_frees_the_slot(scripted):
 
 
 async def test_a_failed_response_ends_and_the_session_goes_on(scripted):
-    scripted.llm.answer(llm.say("Well, let me"), llm.drop)
+    scripted.llm.answer(llm.say("Well then, let me"), llm.drop)
     async with sdk_call(scripted.gateway) as caller:
         await caller.sdk.response.create()
         done = (await caller.next("response.done")).response  # An `error` event would fail this.

@@ -115,7 +115,7 @@ async def test_errors_are_flat_and_leave_the_socket_open(scripted):
 
 
 async def test_the_closing_event_follows_an_error_too(scripted):
-    scripted.llm.answer(llm.say("Well, let me"), llm.drop)
+    scripted.llm.answer(llm.say("Well then, let me"), llm.drop)
     async with plain_call(scripted.gateway, duplex=0, model="voice") as wire:
         error, last = await round_of(wire, b"")
         assert (error["code"], last["has_audio"]) == ("invalid_audio", False)

@@ -27,7 +27,8 @@ def clauses_of(pieces):
 @pytest.mark.parametrize(
     "marked",
     [
-        "Yes,| it is, I think.| Really!| Why not?",
+        "Yes, it is,| I think.| Really!| Why not?",
+        'Sure, try "The Art of Travel"| by a French writer.',
         "Dr. Lee paid 1,000.50 at 10:30 on example.com.| Fine.",
         "Paris is a large city| and it is old.| It has many parks and gardens,| all free.",
         "The moon is a rocky body| in our sky that orbits the Earth| and shines by night for us.",

@@ -19,9 +19,11 @@ _CLAUSE_END = re.compile(r"[,;:](?=\s)|(?<=[^\W\d])[,;]$|[\u3001\uff0c\uff1b]|(?
 # belong to the word before them, and so is a preposition after a number or a form of "to be".
 _PHRASE_END = re.compile(
     r"(?<=\w)(?= (?:and|but|or|because|so|that|which|who|when|where|while|if|until|unless) )"
-    r"|(?<=[a-z]{2})(?<! is)(?<! be)(?<! are)(?<! was)(?<! were)(?<! been)"
+    r'|(?<=[a-z][a-z"\u201d])(?<! is)(?<! be)(?<! are)(?<! was)(?<! were)(?<! been)'
     r"(?= (?:in|at|by|for|from|with|without|during|after|before|between) )"
 )
+# "Yes," is over too soon to cover the making of the next clause, and the caller would hear a gap.
+_OPENING_WORD = re.compile(r"\s*[A-Za-z]{1,9}[,;]")
 _NOT_AN_END = re.compile(
     r"(?:(?:^|[\s.(])(?:Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|approx|e\.g|i\.e|[A-Z]|Mio|Mrd|ca|Nr|bzw|Sra?)"
     r"|(?:^|\n)\s*\d+)\.$"
@@ -81,7 +83,12 @@ class ClauseSplitter:
         found = [end for end in ends(_SENTENCE_END, 1) if self._ends_sentence(text, end)]
         clause_words, phrase_words = _OPENING_MIN_WORDS if self._words_out else _FIRST_MIN_WORDS
         if self._words_out < _OPENING_WORDS:
-            found += ends(_CLAUSE_END, clause_words) + ends(_PHRASE_END, phrase_words)
+            found += ends(_PHRASE_END, phrase_words)
+            found += [
+                end
+                for end in ends(_CLAUSE_END, clause_words)
+                if not _OPENING_WORD.fullmatch(text[:end])
+            ]
         else:
             found += ends(_CLAUSE_END, _LATER_MIN_WORDS)
         if found or len(text) <= _MAX_CHARS:
