@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.text.checkpoints import decoder_for
-from duplexfleet_workers.models.vision import loading, smolvlm_network
+from duplexfleet_workers.models.common.text.onnx_network import OnnxNetwork
+from duplexfleet_workers.models.vision import loading, smolvlm_loading
 from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork
 
 _POSITIONS = "model.vision_model.embeddings.position_embedding.weight"
@@ -38,15 +39,17 @@ def shared_networks():
     """
     decoders = {}
 
-    def shared_decoder(model, body):
-        key = model.device, model.dtype
+    def shared_decoder(model, body, make_network):
+        key = model.device, model.dtype, make_network is None
         if key not in decoders:
-            decoders[key] = decoder_for(model, body)
+            decoders[key] = decoder_for(model, body, make_network and make_network())
         return decoders[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "SmolVLMNetwork", functools.cache(_CachingNetwork))
-        patch.setattr(smolvlm_network, "decoder_for", shared_decoder)
+        patch.setattr(loading, "load_smolvlm", functools.cache(smolvlm_loading.load_smolvlm))
+        patch.setattr(smolvlm_loading, "SmolVLMNetwork", _CachingNetwork)
+        patch.setattr(smolvlm_loading, "OnnxNetwork", lambda *a: functools.partial(OnnxNetwork, *a))
+        patch.setattr(smolvlm_loading, "decoder_for", shared_decoder)
         yield
 
 

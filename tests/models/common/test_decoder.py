@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import platform
 import subprocess
 import sys
 
@@ -14,7 +13,6 @@ from hypothesis import strategies as st
 
 from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation, PromptCache
-from duplexfleet_workers.models.common.text.int8 import can_quantise, quantise_linears
 from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 
 STOP = 3
@@ -205,22 +203,6 @@ def test_packed_layers_give_the_same_results_to_rounding(stored_as):
     torch.manual_seed(0)
     linear, rows = torch.nn.Linear(96, 40).to(stored_as).float(), torch.randn(1, 5, 96)
     torch.testing.assert_close(pack_linears(linear, 4)(rows), linear(rows), atol=2e-6, rtol=0)
-
-
-def test_8_bit_layers_are_close_and_no_row_depends_on_another():
-    is_x86 = platform.machine() == "x86_64"
-    assert can_quantise(torch.device("cpu"), torch.float32) == is_x86
-    if not is_x86:
-        return
-    torch.manual_seed(0)
-    layers = torch.nn.Sequential(torch.nn.Linear(96, 64), torch.nn.Linear(64, 40)).eval()
-    rows = torch.randn(2, 5, 96) * torch.tensor([1, 1000]).view(2, 1, 1)
-    expected = layers(rows)
-    quantise_linears(layers, excluded_names={"1"})
-    assert [type(layer) is torch.nn.Linear for layer in layers] == [False, True]
-    errors = (layers(rows) - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert 0.001 < errors.min() < errors.max() < 0.03
-    assert torch.equal(layers[0](rows)[:1], layers[0](rows[:1]))
 
 
 def test_an_empty_batch_holds_no_memory(pair):

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import platform
 import re
 
 import pytest
@@ -20,6 +19,7 @@ from duplexfleet_bench.vision_quality.scoring import names_a_person
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.vision.loading import CPU_DEFAULT
 from duplexfleet_workers.models.vision.model import VisionModel
+from duplexfleet_workers.models.vision.scenes import SceneFrame
 from tests.models.vision.test_scenes import bottles
 from tests.support import footage
 from tests.support.footage import circle, clip, noisy, saved, word
@@ -56,8 +56,10 @@ def _shared_networks():
 
 
 @pytest.fixture
-async def model(_shared_networks, monkeypatch):
-    async with loaded(VisionModel, model=CPU_DEFAULT, device="cpu", max_new_tokens=24) as model:
+async def model(_shared_networks, monkeypatch, request):
+    dtype = getattr(request, "param", "auto")
+    settings = {"model": CPU_DEFAULT, "device": "cpu", "dtype": dtype, "max_new_tokens": 24}
+    async with loaded(VisionModel, **settings) as model:
         network = model._backend.network
         model.encoded, encode = [], network.encode
         monkeypatch.setattr(
@@ -108,6 +110,7 @@ def stock_answers(cases):
         yield tokenizer.decode(new_tokens, skip_special_tokens=True).strip()
 
 
+@pytest.mark.parametrize("model", ["float32"], indirect=True)
 async def test_answers_equal_generate_alone_and_in_a_batch_and_encode_nothing_twice(model):
     cases = [
         ([word("STOP")], QUESTION),
@@ -127,6 +130,21 @@ async def test_answers_equal_generate_alone_and_in_a_batch_and_encode_nothing_tw
     assert answers == [[text, text] for text in expected]
     assert max(batch_sizes) == 3
     assert len(model.encoded) == 4
+
+
+async def test_in_8_bits_an_embedding_is_close_to_float32s_and_the_answer_ignores_the_batch(model):
+    pixels = SceneFrame(word("STOP"), model._backend.network.size_px).pixels
+    (embedding,) = model._backend.network.encode([pixels])
+    async with loaded(VisionModel, model=CPU_DEFAULT, device="cpu", dtype="float32") as exact:
+        (expected,) = exact._backend.network.encode([pixels])
+    assert 0.001 < (embedding - expected).norm() / expected.norm() < 0.04
+    async with call(model) as first, call(model) as second:
+        await first.settle(image(word("STOP")), Text(QUESTION))
+        await second.settle(image(circle()), Text("Describe it."))
+        answers = await asyncio.gather(
+            first.settle(Text(QUESTION)), second.settle(Text("Describe it."))
+        )
+    assert [alone == together for alone, together in answers] == [True, True]
 
 
 async def test_an_unchanged_scene_costs_no_model_call(model):
@@ -252,7 +270,7 @@ def test_a_callers_text_stays_text_and_pieces_never_split_a_character():
 @pytest.mark.gpu
 async def test_on_cuda_it_reads_a_word_in_bfloat16():
     async with loaded(VisionModel, model=CPU_DEFAULT) as model, call(model) as session:
-        assert model._backend.network._model.dtype == torch.bfloat16
+        assert model._backend.network._encoder._dtype == torch.bfloat16
         assert "HELLO" in (await session.settle(image(word("HELLO")), Text(QUESTION)))[0]
 
 
@@ -261,8 +279,8 @@ class TestThroughTheFleet:
     @classmethod
     def url(cls, _shared_networks, module_in_process_fleet, half_size_smolvlm):
         fleet = module_in_process_fleet
-        int8 = ["--int8-encoder", "--device", "cpu"] * (platform.machine() == "x86_64")
-        fleet.worker("vision", "--model", half_size_smolvlm, "--max-new-tokens", 16, *int8)
+        flags = "--max-new-tokens", 16, "--device", "cpu"
+        fleet.worker("vision", "--model", half_size_smolvlm, *flags)
         return fleet.gateway().url
 
     async def test_it_reads_a_word_token_by_token_and_survives_bad_clips(self, url):

@@ -1,15 +1,16 @@
 """From `--model` to a backend with its weights in place."""
 
+import torch
+
 from duplexfleet.errors import SetupError
 from duplexfleet.media.decoders.pool import DecoderPool
 from duplexfleet_workers.models.common import hub
-from duplexfleet_workers.models.common.text.int8 import can_quantise
 from duplexfleet_workers.models.vision.backend import VisionBackend
 from duplexfleet_workers.models.vision.mage import MageBackend
 from duplexfleet_workers.models.vision.mage_network import MageNetwork
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.vision.smolvlm import SmolVLMBackend
-from duplexfleet_workers.models.vision.smolvlm_network import SmolVLMNetwork
+from duplexfleet_workers.models.vision.smolvlm_loading import load_smolvlm
 from duplexfleet_workers.sdk.batching import ModelThread
 
 CPU_DEFAULT = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -22,13 +23,14 @@ def load_backend(
     device, dtype = hub.placement(settings)
     name = settings.model or (GPU_DEFAULT if device.type == "cuda" else CPU_DEFAULT)
     is_mage = _check_architecture(name, settings) == "mage_vl"
-    if settings.int8_encoder and (is_mage or not can_quantise(device, dtype)):
-        raise SetupError("--int8-encoder is for SmolVLM2 in float32 on an x86 CPU: leave it out")
+    if settings.int8_encoder and (is_mage or device.type != "cpu" or dtype != torch.float32):
+        raise SetupError("--int8-encoder is for SmolVLM2 in float32 on a CPU: leave it out")
     where = hub.download(name), device, dtype, settings.attn_impl
     with hub.loading(name, device, dtype):
         if is_mage:
             return MageBackend(name, MageNetwork(*where), settings, thread, decoders)
-        network = SmolVLMNetwork(*where, settings.int8_encoder)
+        is_quantised = hub.is_quantised(settings)
+        network = load_smolvlm(*where, is_quantised or settings.int8_encoder, is_quantised)
         return SmolVLMBackend(name, network, settings, thread, decoders)
 
 

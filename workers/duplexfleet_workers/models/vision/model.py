@@ -58,7 +58,7 @@ class VisionModel(Model):
         assert isinstance(settings, VisionSettings)
         if settings.adapter is not None:
             return
-        require_extra("vision", "torch", "transformers")
+        require_extra("vision", "onnx", "onnxruntime", "torch", "transformers")
         if settings.video_backend == "codec" and shutil.which("cv-preinfer") is None:
             raise SetupError(
                 "--video-backend codec needs cv-preinfer on PATH: "

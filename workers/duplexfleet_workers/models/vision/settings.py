@@ -24,8 +24,8 @@ class VisionSettings(TorchSettings, DecoderSettings):
         default="frames", description="how Mage-VL reads a clip"
     )
     attn_impl: Literal["sdpa", "flash_attention_2", "eager"] = Field(
-        default="sdpa", description="attention in the vision encoder"
+        default="sdpa", description="attention in the vision encoder, where torch runs it"
     )
     int8_encoder: bool = Field(
-        default=False, description="encode frames in 8 bits: for SmolVLM2 on an x86 CPU"
+        default=False, description="keep SmolVLM2's encoder in 8 bits under --dtype float32"
     )

@@ -1,26 +1,25 @@
 """SmolVLM2's tensors: frames to embeddings, and embeddings and a question to a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from duplexfleet_workers.models.common.text.checkpoints import decoder_for
 from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
-from duplexfleet_workers.models.common.text.decoder import PromptPart
-from duplexfleet_workers.models.common.text.int8 import quantise_linears
+from duplexfleet_workers.models.common.text.decoder import Decoder, PromptPart
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
-from duplexfleet_workers.models.common.weights import load_whole
 
 Pixels = NDArray[np.uint8]  # [side, side, RGB]
+FrameEncoder = Callable[[Sequence[Pixels]], list[Tensor]]
+
+HALF_PIXEL_RANGE = 127.5  # The encoder takes values from -1 to 1.
 
 
 class SmolVLMNetwork:
-    """Owns SmolVLM2's weights: the vision encoder, and the language model inside a `Decoder`.
+    """Owns SmolVLM2's weights: the picture encoder, and the language model inside a `Decoder`.
 
     It prepares frames and prompts itself, because transformers' processor needs torchvision and
     splits each frame into tiles.
@@ -28,24 +27,17 @@ class SmolVLMNetwork:
 
     def __init__(
         self,
-        folder: str,
+        encoder: FrameEncoder,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
         device: torch.device,
-        dtype: torch.dtype,
-        attention: str = "sdpa",
-        int8_encoder: bool = False,
+        size_px: int,
     ) -> None:
-        model = load_whole(
-            AutoModelForImageTextToText, folder, dtype=dtype, attn_implementation=attention
-        )
-        self._model = model.to(device)
-        if int8_encoder:
-            # Quantising the `fc2` layers too is hardly faster, and gives ten times the error.
-            quantise_linears(model.model.vision_model, excluded_names={"fc2"})
-        pack_linears(model.model.vision_model, usual_rows=1024)
+        self.decoder = decoder
+        self.vocabulary = vocabulary
         self.device = device
-        self.size_px: int = model.config.vision_config.image_size
-        self.vocabulary = Vocabulary(AutoTokenizer.from_pretrained(folder))
-        self.decoder = decoder_for(model, model.model.text_model)
+        self.size_px = size_px
+        self._encoder = encoder
         self._prompt_start = self.vocabulary.markup("<|im_start|>User:")
         self._before_frame = self.vocabulary.markup("<fake_token_around_image><global-img>")
         self._after_frame = self.vocabulary.markup("<fake_token_around_image>")
@@ -53,7 +45,7 @@ class SmolVLMNetwork:
 
     def encode(self, frames: Sequence[Pixels]) -> list[Tensor]:
         """One [token, width] embedding per frame."""
-        return encode_frames(self._model, frames)
+        return self._encoder(frames)
 
     def prompt(self, embeddings: Sequence[Tensor], question: str) -> list[PromptPart]:
         parts: list[PromptPart] = [self._prompt_start]
@@ -62,14 +54,21 @@ class SmolVLMNetwork:
         return [*parts, self.vocabulary.plain(question), self._prompt_end]
 
 
-@torch.inference_mode()
-def encode_frames(model: Any, frames: Sequence[Pixels]) -> list[Tensor]:
-    batch = torch.from_numpy(np.stack(frames)).to(model.device).permute(0, 3, 1, 2)
-    patches = model.model.vision_model(
-        (batch.float() / 127.5 - 1).to(model.dtype)
-    ).last_hidden_state
-    # Each embedding is copied. As a view, one cached frame would keep the whole batch in memory.
-    return [embedding.clone() for embedding in model.model.connector(patches)]
+class TorchFrameEncoder:
+    """The encoder of `model` on transformers' layers: the exact path, and the only one on a GPU."""
+
+    def __init__(self, model: Any) -> None:
+        self._encoder: Any = pack_linears(model.model.vision_model, usual_rows=1024)
+        self._connector = model.model.connector
+        self._device, self._dtype = model.device, model.dtype
+
+    @torch.inference_mode()
+    def __call__(self, frames: Sequence[Pixels]) -> list[Tensor]:
+        batch = torch.from_numpy(np.stack(frames)).to(self._device).permute(0, 3, 1, 2)
+        values = (batch.float() / HALF_PIXEL_RANGE - 1).to(self._dtype)
+        embeddings = self._connector(self._encoder(values).last_hidden_state)
+        # Each is copied. As a view, one cached frame would keep the whole batch in memory.
+        return [embedding.clone() for embedding in embeddings]
 
 
 def mean_embedding(embedding: Tensor) -> NDArray[np.float32]:
