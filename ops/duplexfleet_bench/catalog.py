@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import NamedTuple
 
 from duplexfleet.process.settings import Settings
-from duplexfleet_bench import decoding, engine, load, lockstep, video, vision
+from duplexfleet_bench import decoding, engine, load, lockstep, video
 from duplexfleet_bench.chaos import campaign
 from duplexfleet_bench.crowd import measure as crowd
 from duplexfleet_bench.harness import Report
@@ -12,6 +12,7 @@ from duplexfleet_bench.language import command as language
 from duplexfleet_bench.long import soak
 from duplexfleet_bench.long.calls import CALL_KINDS
 from duplexfleet_bench.plane import comparisons, measure
+from duplexfleet_bench.vision import command as vision
 from duplexfleet_bench.voice import command as voice
 from duplexfleet_ops.cli.flags import Flags
 

@@ -264,6 +264,12 @@ class ResponseStarted(Event, frozen=True):
         """What a vision model is shown, oldest first. An older worker or gateway names none."""
         return self.summary.frames if self.summary else ()
 
+    @property
+    def segment_id(self) -> str | None:
+        """The client's name for the newest window that a vision response is made from."""
+        metadata = self.summary.metadata if self.summary else None
+        return metadata.get("segment_id") if metadata else None
+
 
 class Delta(Event, frozen=True):
     """The next piece of response `index`."""

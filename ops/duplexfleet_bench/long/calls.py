@@ -12,15 +12,17 @@ from time import monotonic
 from duplexfleet.client import connect
 from duplexfleet.client.video import video_call
 from duplexfleet.lockstep import FRAME_S
-from duplexfleet_bench import video, vision
+from duplexfleet_bench import video
 from duplexfleet_bench.callers import admitted_callers, send_frames
 from duplexfleet_bench.lockstep import LockstepBenchSettings
 from duplexfleet_bench.protocols import EchoProtocol, LockstepProtocol, RouteProtocol
+from duplexfleet_bench.vision.throughput import remark_on, scene
 from duplexfleet_bench.voice.questions import LONG_ANSWERS, speaker_of
 from duplexfleet_bench.voice.turns import live_call
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
+_TIMED_WINDOWS = 3
 _SCENES = 10
 _TURNS = 5
 _UNPACED_CHUNKS = 1e9
@@ -68,15 +70,15 @@ async def _turns(url: str, flags: Flags) -> AsyncIterator[TimedCall]:
 
 @contextlib.asynccontextmanager
 async def _windows(url: str, flags: Flags) -> AsyncIterator[TimedCall]:
-    scenes = itertools.cycle([vision.scene(number) for number in range(_SCENES)])
+    scenes = itertools.cycle([scene(number) for number in range(_SCENES)])
     lead = [next(scenes)] * (VisionSettings.load(flags).window_size - 1) + [next(scenes)]
     async with connect(url) as session:
-        await vision.remark_on(session, lead)
+        await remark_on(session, lead)
 
         async def time_windows(count: int) -> list[float]:
-            return [(await vision.remark_on(session, [next(scenes)])).wait_s for _ in range(count)]
+            return [(await remark_on(session, [next(scenes)])).wait_s for _ in range(count)]
 
-        yield TimedCall(vision.VisionBenchSettings().windows, time_windows)
+        yield TimedCall(_TIMED_WINDOWS, time_windows)
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ from duplexfleet.errors import SetupError
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "duplexfleet", "corpus")
 
-OPENCV = "opencv-doc"  # It is large, and only `bench vision --quality` fetches it.
+OPENCV = "opencv-doc"  # It is large, and only `bench vision` fetches it.
 
 # The part of each package that is kept.
 _CONTENTS = {

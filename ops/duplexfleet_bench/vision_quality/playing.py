@@ -24,6 +24,11 @@ _MAX_SIDE_PX = 1280
 _REMARK_TIMEOUT_S = 600
 
 
+def camera_picture(frame: Image.Image, camera: Camera) -> bytes:
+    """The JPEG that `camera` sends for a frame of the footage."""
+    return encode_jpeg(shrunk(frame.crop(camera.crop), _MAX_SIDE_PX))
+
+
 class _CameraSession:
     """One camera's session, and its completed remarks. An `error` from it raises `FleetError`."""
 
@@ -34,10 +39,8 @@ class _CameraSession:
         self._camera = camera
 
     async def show(self, frame: Image.Image, second: int) -> None:
-        def cropped() -> bytes:
-            return encode_jpeg(shrunk(frame.crop(self._camera.crop), _MAX_SIDE_PX))
-
-        await self.session.send_image(await in_thread(cropped), segment_id=str(second))
+        picture = await in_thread(camera_picture, frame, self._camera)
+        await self.session.send_image(picture, segment_id=str(second))
 
     async def listen(self) -> None:
         second, text = 0, ""

@@ -189,11 +189,8 @@ def _parse(message: dict[str, Any]) -> ServerEvent | None:
     match message:
         case {"type": "response.delta", "modality": modality, "data": data}:
             return Delta(index, _content(modality, data))
-        case {"type": "response.created", "frames": frames}:
-            seen = msgspec.convert(frames, tuple[SeenFrame, ...])
-            return ResponseStarted(index, Summary(frames=seen))
         case {"type": "response.created"}:
-            return ResponseStarted(index)
+            return ResponseStarted(index, _summary(message))
         case {"type": "response.done"}:
             return ResponseEnded(index, message.get("status", "completed"))
         case {"type": "response.cancelled", "reason": "no_response"}:
@@ -203,6 +200,12 @@ def _parse(message: dict[str, Any]) -> ServerEvent | None:
         case {"type": "error"}:
             return Error(message.get("code", "error"), message["message"], message.get("field"))
     return None  # A newer server may send types that this client does not know.
+
+
+def _summary(created: dict[str, Any]) -> Summary | None:
+    frames = msgspec.convert(created.get("frames", ()), tuple[SeenFrame, ...])
+    metadata = {"segment_id": created["segment_id"]} if created.get("segment_id") else None
+    return Summary(metadata=metadata, frames=frames) if frames or metadata else None
 
 
 def _content(modality: str, data: object) -> Content:

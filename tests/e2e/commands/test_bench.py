@@ -9,11 +9,12 @@ from unittest import mock
 
 import pytest
 
-from duplexfleet_bench import video, vision
+from duplexfleet_bench import video
+from duplexfleet_bench.vision import command as vision
 from duplexfleet_bench.vision_quality import command as vision_quality
 from tests.e2e.commands.leaky import DELAY_MS, LEAK_MIB
 from tests.support.duplex import MIRROR
-from tests.support.footage import clip, plain
+from tests.support.footage import circle, clip, plain, word
 from tests.support.processes import run
 
 
@@ -115,12 +116,28 @@ def test_a_long_call_shows_what_an_adapter_accumulates(bench):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fleet_in_this_process")
-def test_vision_and_its_baseline_do_the_same_work(bench, half_size_smolvlm):
-    small = "--sessions 1 --windows 1 --window-size 2 --max-new-tokens 8 --device cpu"
-    result = bench("vision", *small.split(), "--model", half_size_smolvlm, "--json")
+def test_vision_gives_both_sides_the_same_work(bench, half_size_smolvlm, monkeypatch, tmp_path):
+    fleets, start_fleet = [], vision.fleet_of
+
+    @contextlib.asynccontextmanager
+    async def fleet_as_release(release, kind, slots):
+        async with start_fleet(kind, slots) as fleet:
+            fleets.append(fleet)
+            yield fleet.url
+
+    monkeypatch.setattr(vision, "release_gateway", fleet_as_release)
+    monkeypatch.setattr(vision, "fleet_of", lambda *_: contextlib.nullcontext(fleets[0]))
+    footage, events = tmp_path / "camera.mp4", tmp_path / "events.csv"
+    clip([circle()] * 2 + [word("STOP")] * 3, fps=1, path=footage)
+    events.write_text("start_s,end_s,what\n2,,sign\n")
+    small = "--sessions 1 --windows 1 --rounds 1 --window-size 2 --max-new-tokens 8 --device cpu"
+    files = "--model", half_size_smolvlm, "--footage", footage, "--events", events
+    result = bench("vision", *small.split(), *files, "--tuned-baseline", "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert (report["windows"], report["identical_remarks"]) == (1, 1)
+    assert (report["events"]["played"], report["events"]["timed"]) == (1, 1)
+    assert min(report["first_word_s"].values()) > 0
 
 
 @pytest.mark.usefixtures("fleet_in_this_process")

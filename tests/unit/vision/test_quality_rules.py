@@ -1,4 +1,4 @@
-"""The list of events and the scoring of `bench vision --quality`."""
+"""The list of events and the scoring of `bench vision`."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplexfleet.errors import SetupError
+from duplexfleet_bench.vision.first_word import choose_events
 from duplexfleet_bench.vision_quality.command import VTEST_EVENTS
 from duplexfleet_bench.vision_quality.labels import Camera, Crop, Presence, read_cameras
 from duplexfleet_bench.vision_quality.scoring import Remark, false_alarms, names_a_person, score
@@ -101,3 +102,9 @@ def test_remarks_are_judged_by_their_own_frames():
 def test_a_timely_remark_on_each_event_is_no_false_alarm_but_any_more_is(events, delay_s, extra):
     remarks = [Remark(time_s + delay_s, "") for time_s in events]
     assert len(false_alarms(list(events), remarks + [Remark(9, "")] * extra)) == extra
+
+
+def test_only_events_that_are_alone_in_their_excerpt_are_timed(read):
+    cameras = read(HEADER + "1,10,person\n20,21,person\n30,40,lamp\n50,59,person\n")
+    assert [at_s for _, at_s in choose_events(cameras, 60, 100)] == [10, 30, 40, 50]
+    assert [at_s for _, at_s in choose_events(cameras, 60, 2)] == [10, 40]

@@ -1,0 +1,1 @@
+"""`bench vision`: how fast the fleet remarks, beside the release."""
