@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from duplexfleet.client import connect
+from duplexfleet.errors import SetupError
 from duplexfleet.events import Delta, Error, ResponseEnded, ResponseStarted, Text, Visual
 from duplexfleet.process.tasks import running
 from duplexfleet_bench.quality.packages import folder_of
@@ -145,6 +146,16 @@ async def test_in_8_bits_an_embedding_is_close_to_float32s_and_the_answer_ignore
             first.settle(Text(QUESTION)), second.settle(Text("Describe it."))
         )
     assert [alone == together for alone, together in answers] == [True, True]
+
+
+async def test_the_8_bit_encoder_can_be_had_beside_float32_text_only(model):
+    settings = {"model": CPU_DEFAULT, "device": "cpu", "int8_encoder": True}
+    pixels = SceneFrame(word("STOP"), model._backend.network.size_px).pixels
+    async with loaded(VisionModel, dtype="float32", **settings) as mixed:
+        assert torch.equal(*(m._backend.network.encode([pixels])[0] for m in (mixed, model)))
+    with pytest.raises(SetupError, match="--int8-encoder is for"):
+        async with loaded(VisionModel, dtype="bfloat16", **settings):
+            pass
 
 
 async def test_an_unchanged_scene_costs_no_model_call(model):
@@ -309,6 +320,7 @@ class TestThroughTheFleet:
         assert len(events.of(ResponseEnded)) == remarks
         shown = [frame for start in events.of(ResponseStarted) for frame in start.frames]
         assert [words[int(frame.segment_id)] for frame in shown] == ["STOP"] * remarks
+        assert [words[int(s.segment_id)] for s in events.of(ResponseStarted)] == ["STOP"] * remarks
 
     async def test_a_flood_of_new_scenes_is_skipped_and_the_answer_is_of_the_last(self, url):
         async def flood():

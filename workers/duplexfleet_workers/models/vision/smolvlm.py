@@ -90,7 +90,7 @@ class SmolVLMBackend(VisionBackend):
         )
         self._remark_biases = remark_biases(network.vocabulary)
         on_cpu = network.device.type == "cpu"
-        # Two cores take about 3 s over a new scene, and most windows show nothing new.
+        # Two cores take about a second over a new scene, and most windows show nothing new.
         self.default_slots = cpu_slots(sessions_per_core=2) if on_cpu else 32
         # A CPU encodes no faster in a batch, and everyone's text would wait for the longer step.
         self._frames_per_job, jobs_per_step = (1, 1) if on_cpu else (8, 8)
