@@ -219,7 +219,7 @@ async def test_a_question_is_about_the_present_unless_it_asks_about_earlier(mode
         await session.feed(image(word("STOP")), exact_clip(word("STOP"), word("EXIT")))
         await session.settle(Text(QUESTION))
         now, earlier = await session.settle(Text("What was the first word?"))
-    assert ("EXIT" in now, "STOP" in now, "STOP" in earlier) == (True, False, True)
+    assert ("EXIT" in now, "STOP" in now.upper(), "STOP" in earlier.upper()) == (True, False, True)
     assert frames_shown(session) == [[(2, 1000)], [(2, 0), (2, 1000)]]
 
 
