@@ -10,10 +10,10 @@ from torch import Tensor
 
 from duplexfleet_workers.models.common.onnx.cache import open_converted
 from duplexfleet_workers.models.common.onnx.graph import RUNTIME_DOMAIN, GraphWriter
-from duplexfleet_workers.models.vision.linear_8bit import linears_8bit
+from duplexfleet_workers.models.common.onnx.linear import rotated_linears
 from duplexfleet_workers.models.vision.smolvlm_network import HALF_PIXEL_RANGE, Pixels
 
-_GRAPH_NAME = "smolvlm-encoder-v1"
+_GRAPH_NAME = "smolvlm-encoder-v2"  # Raise it whenever a checkpoint's graph would change.
 _PIXELS, _EMBEDDING = "pixels", "embedding"
 
 
@@ -39,11 +39,11 @@ def _write_graph(graph: GraphWriter, model: Any) -> None:
     encoder = model.vision_model
     hidden = _embed_patches(graph, encoder.embeddings)
     for layer in encoder.encoder.layers:
-        normed = _norm(graph, hidden, layer.layer_norm1)
+        normed = graph.layer_norm(hidden, layer.layer_norm1)
         hidden = graph.node("Add", hidden, _attention(graph, normed, layer.self_attn))
-        normed = _norm(graph, hidden, layer.layer_norm2)
+        normed = graph.layer_norm(hidden, layer.layer_norm2)
         hidden = graph.node("Add", hidden, _feed_forward(graph, normed, layer.mlp))
-    normed = _norm(graph, hidden, encoder.post_layernorm)
+    normed = graph.layer_norm(hidden, encoder.post_layernorm)
     side, connector = encoder.embeddings.num_patches_per_side, model.connector
     tokens = _squares_as_rows(graph, normed, side, connector.scale_factor)
     projection = graph.constant(connector.modality_projection.proj.weight.T)
@@ -75,22 +75,17 @@ def _squares_as_rows(graph: GraphWriter, grid: str, side: int, square_side: int)
 
 
 def _attention(graph: GraphWriter, rows: str, attention: Any) -> str:
-    projected = linears_8bit(graph, rows, [attention.q_proj, attention.k_proj, attention.v_proj])
+    projected = rotated_linears(graph, rows, [attention.q_proj, attention.k_proj, attention.v_proj])
     attended = graph.node(
         "MultiHeadAttention", *projected, domain=RUNTIME_DOMAIN, num_heads=attention.num_heads
     )
-    return linears_8bit(graph, attended, [attention.out_proj])[0]
+    return rotated_linears(graph, attended, [attention.out_proj])[0]
 
 
 def _feed_forward(graph: GraphWriter, rows: str, mlp: Any) -> str:
-    (widened,) = linears_8bit(graph, rows, [mlp.fc1])
+    (widened,) = rotated_linears(graph, rows, [mlp.fc1])
     activated = graph.node("FastGelu", widened, domain=RUNTIME_DOMAIN)
-    return linears_8bit(graph, activated, [mlp.fc2])[0]
-
-
-def _norm(graph: GraphWriter, rows: str, norm: Any) -> str:
-    weights = graph.constant(norm.weight), graph.constant(norm.bias)
-    return graph.node("LayerNormalization", rows, *weights, epsilon=norm.eps)
+    return rotated_linears(graph, activated, [mlp.fc2])[0]
 
 
 def _scalar(graph: GraphWriter, value: float) -> str:
