@@ -20,6 +20,7 @@ def test_embeddings_are_close_to_torchs_and_ignore_the_batch(tmp_path, size_px):
         scale_factor=2,
         pad_token_id=0,
     )
+    config.save_pretrained(tmp_path)  # The cache tells checkpoints apart by their files.
     model = SmolVLMForConditionalGeneration(config).requires_grad_(False).eval()
     for parameter in model.parameters():
         parameter += 0.1 * torch.randn_like(parameter)  # Biases and norms start as no-ops.
