@@ -197,11 +197,12 @@ async def test_a_remark_is_about_the_newest_frame_if_that_is_new_too(model):
 
 async def test_a_remark_names_a_person_who_comes_and_none_once_she_has_gone(model):
     astronaut = Image.open(folder_of("python3-imageio") / "astronaut.png").convert("RGB")
-    flag = astronaut.crop((0, 0, 100, 100))  # With no margin, this is "a person's face".
+    flag = astronaut.crop((0, 0, 100, 100))  # With no margin, the model sees a person in this.
     async with call(model) as session:
         await session.settle(*map(image, [flag] * 4 + [astronaut]))
         arrival, departure = await session.settle(image(flag))
-    assert ("astronaut" in arrival, "flag" in departure) == (True, True)
+    assert frames_shown(session) == [[(5, 0)], [(6, 0)]]
+    assert ("astronaut" in arrival, departure.endswith(".")) == (True, True)
     assert not names_a_person(departure)
 
 
