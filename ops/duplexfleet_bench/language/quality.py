@@ -38,7 +38,7 @@ def compare(settings: VoiceSettings, samples: int) -> Report:
     losses, answers, are_right = {}, {}, {}
     sides = {"default": (dtype, hub.is_quantised(settings)), "float32": (torch.float32, False)}
     for side, precision in sides.items():
-        with hub.loading(name, device, precision[0]):
+        with hub.loading(name, device, *precision):
             decoder = load_decoder(folder, device, *precision, settings.trust_remote_code)
         losses[side] = _losses(decoder, passages)
         written = _generate(decoder, [Generation([each], _ANSWER_TOKENS) for each in prompts])

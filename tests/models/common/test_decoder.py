@@ -11,7 +11,6 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation, PromptCache
 from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 
@@ -195,14 +194,6 @@ def test_the_cache_grows_with_an_answer_and_only_that_answer_fails_if_it_cannot(
     said, finished = decode(decoder, {long: (0, 999), short: (18, 999)})
     assert isinstance(finished[long], torch.OutOfMemoryError)
     assert said[short] == pair.expected(short)
-
-
-@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16, torch.float16])
-@torch.inference_mode()
-def test_packed_layers_give_the_same_results_to_rounding(stored_as):
-    torch.manual_seed(0)
-    linear, rows = torch.nn.Linear(96, 40).to(stored_as).float(), torch.randn(1, 5, 96)
-    torch.testing.assert_close(pack_linears(linear, 4)(rows), linear(rows), atol=2e-6, rtol=0)
 
 
 def test_an_empty_batch_holds_no_memory(pair):

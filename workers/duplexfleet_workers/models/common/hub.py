@@ -85,9 +85,12 @@ def fetching(name: str, flag: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loading(name: str, device: "torch.device", dtype: "torch.dtype") -> Iterator[None]:
+def loading(
+    name: str, device: "torch.device", dtype: "torch.dtype", is_quantised: bool = False
+) -> Iterator[None]:
     """Log the load, quieten transformers, and turn the usual failures into `SetupError`."""
-    log.info("loading %s on %s in %s", name, device, str(dtype).removeprefix("torch."))
+    precision = "8 bits" if is_quantised else str(dtype).removeprefix("torch.")
+    log.info("loading %s on %s in %s", name, device, precision)
     if transformers := sys.modules.get("transformers"):  # Not every kind imports transformers.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()

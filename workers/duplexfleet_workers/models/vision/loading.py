@@ -26,10 +26,10 @@ def load_backend(
     if settings.int8_encoder and (is_mage or device.type != "cpu" or dtype != torch.float32):
         raise SetupError("--int8-encoder is for SmolVLM2 in float32 on a CPU: leave it out")
     where = hub.download(name), device, dtype, settings.attn_impl
-    with hub.loading(name, device, dtype):
+    is_quantised = hub.is_quantised(settings) and not is_mage
+    with hub.loading(name, device, dtype, is_quantised):
         if is_mage:
             return MageBackend(name, MageNetwork(*where), settings, thread, decoders)
-        is_quantised = hub.is_quantised(settings)
         network = load_smolvlm(*where, is_quantised or settings.int8_encoder, is_quantised)
         return SmolVLMBackend(name, network, settings, thread, decoders)
 

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.text.decoder import Decoder, PromptPart
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 
@@ -58,7 +57,7 @@ class TorchFrameEncoder:
     """The encoder of `model` on transformers' layers: the exact path, and the only one on a GPU."""
 
     def __init__(self, model: Any) -> None:
-        self._encoder: Any = pack_linears(model.model.vision_model, usual_rows=1024)
+        self._encoder: Any = model.model.vision_model
         self._connector = model.model.connector
         self._device, self._dtype = model.device, model.dtype
 

@@ -120,8 +120,8 @@ def _recognizer(
             "runs through --asr-url or --asr-adapter"
         )
     folder = hub.download(name, "--asr-model")
-    with hub.loading(name, device, dtype):
-        is_quantised = hub.is_quantised(settings)
+    is_quantised = hub.is_quantised(settings)
+    with hub.loading(name, device, dtype, is_quantised):
         network = OnnxWhisper(folder) if is_quantised else TorchWhisper(folder, device, dtype)
         return WhisperRecognizer(network, thread)
 
@@ -147,8 +147,9 @@ def _reply_model(
             "Qwen3-Omni itself, and any other through --llm-url"
         )
     folder = hub.download(name)
-    with hub.loading(name, device, dtype):
-        model_type = LocalLlm if architecture in LLM_ARCHITECTURES else OmniModel
+    is_chat_model = architecture in LLM_ARCHITECTURES
+    with hub.loading(name, device, dtype, is_chat_model and hub.is_quantised(settings)):
+        model_type = LocalLlm if is_chat_model else OmniModel
         return model_type(name, folder, device, dtype, settings, thread)
 
 

@@ -77,10 +77,10 @@ class VoiceModel(Model):
 def default_slots(settings: VoiceSettings, device_type: str) -> int:
     if device_type != "cpu":
         return _GPU_SLOTS
-    # Two cores keep ahead of one reply at a time, and a caller listens for about half of a call.
-    # The language model is most of that work, and recognition is most of the rest.
+    # These leave some room below what `bench voice --measure conversations` finds on two cores.
+    # The language model is the largest part of the work, and takes twice as long outside 8 bits.
     if settings.stage("llm").is_built_in:
-        return cpu_slots(sessions_per_core=1)
+        return cpu_slots(sessions_per_core=2 if settings.dtype == "auto" else 1)
     if not (settings.asr_url and settings.stage("llm").url):
         return cpu_slots(sessions_per_core=2)
     return _ALL_REMOTE_SLOTS if settings.tts_url else cpu_slots(sessions_per_core=3)

@@ -5,19 +5,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from duplexfleet_workers.models.common.text.attention import ATTENTION_NAME, TokenPacking
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 from duplexfleet_workers.models.common.text.network import TextNetwork
 
 
 class TorchNetwork(TextNetwork):
-    """It takes over `body` and `head`, and replaces their attention and linear layers."""
+    """It takes over `body` and `head`, and replaces the attention in `body`."""
 
     def __init__(self, body: Any, head: nn.Module) -> None:
         super().__init__(body, body.get_input_embeddings().weight.dtype)
         body.config._attn_implementation = ATTENTION_NAME
-        self._body = pack_linears(body, usual_rows=16)
-        self._head = pack_linears(head, usual_rows=4)
+        self._body = body
+        self._head = head
 
     def forward(
         self,

@@ -27,12 +27,11 @@ def load_decoder(
     # A checkpoint's own code may compute something other than what its architecture's name says.
     has_own_code = trust_remote_code and hasattr(config, "auto_map")
     if is_quantised and can_convert(config) and not has_own_code:
-        log.info("the language model runs on ONNX Runtime, with 8-bit weights")
         # In their stored precision the weights are only mapped, and are read only to convert them.
         model = load_whole(AutoModelForCausalLM, folder, dtype="auto", **trust)
         body = model.get_decoder()
         return decoder_for(model, body, OnnxNetwork(body, model.lm_head, folder))
     if is_quantised:
-        log.info("this language model has no 8-bit form, so it runs on torch")
+        log.warning("this language model has no 8-bit form, so it runs in float32, which is slower")
     model = load_whole(AutoModelForCausalLM, folder, dtype=dtype, **trust).to(device)
     return decoder_for(model, model.get_decoder())

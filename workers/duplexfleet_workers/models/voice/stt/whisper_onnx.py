@@ -1,6 +1,5 @@
 """Whisper on ONNX Runtime with 8-bit weights, which is the default on a CPU."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +14,6 @@ from duplexfleet_workers.models.common.onnx.cache import open_converted
 from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.stt import whisper_graphs as graphs
 from duplexfleet_workers.models.voice.stt.whisper_network import TokenSpan, WhisperNetwork
-
-log = logging.getLogger(__name__)
 
 
 class OnnxWhisper(WhisperNetwork):
@@ -34,7 +31,6 @@ class OnnxWhisper(WhisperNetwork):
         if (activation := model.config.activation_function) != "gelu":
             raise ValueError(f"its activation, {activation}, needs --dtype float32")
         super().__init__(folder, model)
-        log.info("recognition runs on ONNX Runtime, with 8-bit weights")
         encoder, decoder = model.model.encoder, model.model.decoder
         self._embedder = converted("embedder", graphs.write_embedder, encoder)
         self._encoder = [

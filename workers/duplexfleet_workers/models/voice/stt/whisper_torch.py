@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import WhisperForConditionalGeneration
 
-from duplexfleet_workers.models.common.text.cpu_kernels import pack_linears
 from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.stt.whisper_network import TokenSpan, WhisperNetwork
 
@@ -24,9 +23,9 @@ class TorchWhisper(WhisperNetwork):
     def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
         model = load_whole(WhisperForConditionalGeneration, folder, dtype=dtype).to(device)
         super().__init__(folder, model)
-        self._encoder: Any = pack_linears(model.model.encoder, usual_rows=256)
-        self._decoder: Any = pack_linears(model.model.decoder, usual_rows=16)
-        self._head = pack_linears(model.proj_out, usual_rows=4)
+        self._encoder: Any = model.model.encoder
+        self._decoder: Any = model.model.decoder
+        self._head = model.proj_out
 
     def embed(self, features: Sequence[NDArray[np.float32]]) -> Tensor:
         encoder = self._encoder
