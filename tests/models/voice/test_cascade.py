@@ -37,7 +37,12 @@ def gateway(module_in_process_fleet):
 
 @pytest.mark.parametrize(
     ("flags", "slots"),
-    [({}, 3), ({"llm_url": URL}, 6), (dict.fromkeys(["asr_url", "llm_url", "tts_url"], URL), 16)],
+    [
+        ({}, 6),
+        ({"dtype": "float32"}, 3),
+        ({"llm_url": URL}, 6),
+        (dict.fromkeys(["asr_url", "llm_url", "tts_url"], URL), 16),
+    ],
 )
 def test_the_default_slots_on_a_cpu_follow_its_cores(monkeypatch, flags, slots):
     monkeypatch.setattr("duplexfleet_workers.models.common.cores.available_cores", lambda: 3)
