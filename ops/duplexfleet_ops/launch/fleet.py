@@ -22,6 +22,7 @@ from duplexfleet.plane.fleet import (
     RedisUnavailableError,
     connect,
 )
+from duplexfleet.process.cores import available_cores
 from duplexfleet.process.serving import address_of, listen
 from duplexfleet.process.settings import Settings
 from duplexfleet.process.tasks import first_of
@@ -132,9 +133,9 @@ class LocalFleet:
         self.gateway = Child.of_duplexfleet("gateway", ["gateway"], gateway.as_environment())
         threads = {}
         if plan.workers_per_kind > 1 and "OMP_NUM_THREADS" not in os.environ:
-            # By default each worker's torch would start a thread for every core, and the workers'
+            # By default each worker would start a thread for every core, and the workers'
             # spinning threads would starve one another.
-            threads["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // plan.workers_per_kind, 1))
+            threads["OMP_NUM_THREADS"] = str(max(int(available_cores() / plan.workers_per_kind), 1))
 
         def environment_of(settings: Settings) -> dict[str, str]:
             own = {"redis_url": redis_url, "metrics_port": next(self._metrics_ports)}

@@ -180,6 +180,18 @@ def test_a_model_runs_where_its_graph_cannot_be_kept(tmp_path, assets, caplog):
     assert "cannot keep the converted model" in caplog.text
 
 
+def test_what_a_killed_conversion_left_is_deleted_but_not_one_in_progress(tmp_path, assets):
+    save(tmp_path / "first")
+    load(tmp_path / "first")
+    (graphs,) = assets.glob("duplexfleet/*")
+    for name in ("killed", "running"):
+        (graphs / f"converting-{name}" / "staged").mkdir(parents=True)
+    os.utime(graphs / "converting-killed", (1, 1))
+    save(tmp_path / "second")
+    load(tmp_path / "second")
+    assert [folder.name for folder in graphs.glob("converting-*")] == ["converting-running"]
+
+
 def test_a_damaged_graph_says_what_to_delete(tmp_path, assets):
     save(folder := tmp_path / "model")
     load(folder)

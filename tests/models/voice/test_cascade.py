@@ -46,7 +46,8 @@ def gateway(module_in_process_fleet):
 )
 def test_the_default_slots_on_a_cpu_follow_its_cores(monkeypatch, flags, slots):
     monkeypatch.setattr("duplexfleet_workers.models.common.cores.available_cores", lambda: 3)
-    monkeypatch.setattr(loading, "load_stages", lambda *_: mock.MagicMock())
+    stages = mock.MagicMock(is_llm_quantised=not flags)
+    monkeypatch.setattr(loading, "load_stages", lambda *_: stages)
     assert VoiceModel(VoiceSettings(device="cpu", **flags), None).spec.default_slots == slots
 
 

@@ -119,6 +119,15 @@ async def test_background_work_that_can_pause_stays_out_of_a_callers_whole_turn(
     assert "".join(steps) == "aaHHHSSSabbbccc"
 
 
+async def test_background_work_that_cannot_pause_takes_the_gaps_between_ticks(monkeypatch):
+    monkeypatch.setattr(batching, "_BACKGROUND_DELAY_S", 3600)
+    async with model_thread() as thread, asyncio.timeout(60):
+        mapper = thread.mapper(list, 1)
+        await mapper.call("tick")
+        batching.in_background.set(True)
+        assert await mapper.call("job") == "job"
+
+
 async def test_background_work_keeps_its_share_beside_a_caller_who_never_stops(monkeypatch):
     clock, steps = [0], []
     monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: clock[0] / 100))

@@ -313,6 +313,18 @@ async def test_a_guess_that_no_response_takes_expires_and_is_not_repeated(monkey
         assert await session.settle(e.Commit(responds=True)) == ["You said Why?"]
 
 
+async def test_a_guess_that_is_wholly_written_expires_too(monkeypatch):
+    monkeypatch.setattr(guess, "_MAX_AGE_S", 0.05)
+    dropped = []
+    monkeypatch.setattr(Stages, "count_guess", lambda _, is_kept: dropped.append(not is_kept))
+    model = cascade(writer := Writer())
+    async with call(model, **SERVER_VAD, detects_turns=False, speaks=False) as session:
+        await session.feed(PAUSED)
+        await eventually(lambda: dropped)
+        await session.settle(e.Commit(responds=True))
+        assert (dropped, len(writer.asked)) == ([True], 2)
+
+
 @pytest.mark.parametrize("is_hung_up", [False, True])
 async def test_no_guess_begins_while_another_caller_waits(is_hung_up):
     (writer := Writer()).may_write.clear()

@@ -33,6 +33,7 @@ def clauses_of(pieces):
         "Paris is a large city| and it is old.| It has many parks and gardens,| all free.",
         "The moon is a rocky body| in our sky that orbits the Earth| and shines by night for us.",
         "The old town hall is in a square of 40 by 60 m.",
+        "Please remember to log in today.",
         "Steps:|\n1. Boil it.|\n2. Eat it",
         "你好\uff0c|很高兴见到你。|再见",
     ],

@@ -31,7 +31,8 @@ _BACKGROUND_SHARE = (
     0.05  # Of the thread's time, for work that can pause, while callers want it all.
 )
 # A caller's next stage usually reaches the thread a few milliseconds after its last one has left.
-# Background work stays off the thread for this long, or it would slip into each of those gaps.
+# Background work that can pause stays off the thread for this long, or it would slip into each of
+# those gaps. Other work does not: beside a model that ticks, it would never find a long enough gap.
 _BACKGROUND_DELAY_S = 0.05
 # In a session's tasks, its id. It tells whose work is waiting for the model's thread.
 current_session: ContextVar[str] = ContextVar("current_session", default="")
@@ -95,7 +96,7 @@ class Batcher(Generic[WorkItem, Result]):
         self._step = step
         self._max_batch = max_batch
         self._wake = wake
-        self._can_pause = can_pause
+        self.can_pause = can_pause
         self._pending: list[_PendingItem[WorkItem, Result]] = []
         self._needs_cleanup_step = False
         # Of the latest step that had a background item: when it ended, and how long it took.
@@ -158,7 +159,7 @@ class Batcher(Generic[WorkItem, Result]):
         finally:
             if not pending.is_finished:
                 self._remove(pending)
-                self._needs_cleanup_step = not self._can_pause
+                self._needs_cleanup_step = not self.can_pause
                 if pending.in_flight is not None:
                     with contextlib.suppress(Exception):
                         await wait_uninterrupted(pending.in_flight)
@@ -210,7 +211,7 @@ class Batcher(Generic[WorkItem, Result]):
         live = [pending for pending in joined + waiting if not pending.is_in_background]
         oldest = [pending for pending in joined + waiting if pending.is_in_background][:1]
         may_run = not live or self._is_background_overdue()
-        if self._can_pause:
+        if self.can_pause:
             return oldest if may_run else live
         joins = oldest if may_run and not any(p.is_in_background for p in joined) else []
         return joined + [pending for pending in waiting if pending in live or pending in joins]
@@ -220,7 +221,7 @@ class Batcher(Generic[WorkItem, Result]):
         if oldest is None:
             return False
         allowed_s = _MAX_BACKGROUND_WAIT_S
-        if self._can_pause:
+        if self.can_pause:
             allowed_s = min(allowed_s, self._background_step_s / _BACKGROUND_SHARE)
         # Time spent behind other background items does not count. If it did, a queue of them would
         # all be overdue at once.
@@ -308,14 +309,12 @@ class ModelThread:
                 urgent = [batcher for batcher in waiting if batcher.is_urgent]
                 now = time.monotonic()
                 delay_s = self._live_step_ended_at + _BACKGROUND_DELAY_S - now
-                if not waiting:
-                    await self._wake.wait()
-                elif not urgent and delay_s > 0:
+                if ready := urgent or [b for b in waiting if delay_s <= 0 or not b.can_pause]:
+                    await self._take_step(min(ready, key=lambda b: (b.spare_s(now), b.used_s)))
+                elif waiting:
                     await wait_up_to(self._wake, delay_s)
                 else:
-                    await self._take_step(
-                        min(urgent or waiting, key=lambda b: (b.spare_s(now), b.used_s))
-                    )
+                    await self._wake.wait()
         finally:
             self._executor.shutdown(wait=False)
 

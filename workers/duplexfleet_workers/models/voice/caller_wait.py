@@ -7,8 +7,8 @@ from time import monotonic
 from duplexfleet.timing.turn import FIRST_CLAUSE, FIRST_TOKEN
 from duplexfleet_workers.sdk.stopwatch import Stopwatch
 
-# A guess is always this far from being due. So it gives way to every caller who is waiting, and
-# goes ahead of those with plenty of audio in hand.
+# A guess is always this far from being due. So its steps come after those of a caller who is
+# waiting, unless the two share a batch, and before those of callers with plenty of audio in hand.
 _GUESS_SPARE_S = 0.25
 
 

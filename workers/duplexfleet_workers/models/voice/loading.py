@@ -53,7 +53,8 @@ def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
     asr_server, llm_server, tts_server = (Endpoint(s) if s.url else None for s in (asr, llm, tts))
     vad = SileroVad(settings.vad_model)
     recognizer = GuardedRecognizer(_recognizer(settings, asr_server, thread), asr, asr_server)
-    language = GuardedReplyModel(_reply_model(settings, llm_server, thread), llm, llm_server)
+    unguarded, is_llm_quantised = _reply_model(settings, llm_server, thread)
+    language = GuardedReplyModel(unguarded, llm, llm_server)
     guards = [recognizer.guard, language.guard]
     reply_model: ReplyModel = language
     speech = None
@@ -69,7 +70,17 @@ def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
         raise SetupError(f"{language.id} speaks by itself: leave {flag} out")
     model_id = settings.served_model_name or reply_model.id
     aliases = parse_aliases(settings.voice_aliases, reply_model.voices)
-    return Stages(model_id, vad, recognizer, reply_model, settings, speech, tuple(guards), aliases)
+    return Stages(
+        model_id,
+        vad,
+        recognizer,
+        reply_model,
+        settings,
+        speech,
+        tuple(guards),
+        aliases,
+        is_llm_quantised,
+    )
 
 
 def device_type(settings: VoiceSettings) -> str:
@@ -128,13 +139,14 @@ def _recognizer(
 
 def _reply_model(
     settings: VoiceSettings, server: Endpoint | None, thread: ModelThread
-) -> ReplyModel:
+) -> tuple[ReplyModel, bool]:
+    """The model, and whether this worker runs it in 8 bits."""
     if settings.adapter:
-        plug_in: ReplyModel = _plug_in(settings.stage("llm"))
-        return plug_in
+        return _plug_in(settings.stage("llm")), False
     if server:
-        return RemoteLlm(server, settings.context_tokens)
+        return RemoteLlm(server, settings.context_tokens), False
     from duplexfleet_workers.models.common import hub
+    from duplexfleet_workers.models.voice.llm.loading import has_8_bit_form
     from duplexfleet_workers.models.voice.llm.local import LocalLlm
     from duplexfleet_workers.models.voice.omni.model import OmniModel
 
@@ -148,9 +160,12 @@ def _reply_model(
         )
     folder = hub.download(name)
     is_chat_model = architecture in LLM_ARCHITECTURES
-    with hub.loading(name, device, dtype, is_chat_model and hub.is_quantised(settings)):
+    if is_quantised := is_chat_model and hub.is_quantised(settings):
+        with hub.fetching(name, "--model"):
+            is_quantised = has_8_bit_form(folder, settings.trust_remote_code)
+    with hub.loading(name, device, dtype, is_quantised):
         model_type = LocalLlm if is_chat_model else OmniModel
-        return model_type(name, folder, device, dtype, settings, thread)
+        return model_type(name, folder, device, dtype, settings, thread), is_quantised
 
 
 def _synthesizer(

@@ -38,7 +38,9 @@ class VoiceModel(Model):
             setup_type=Setup,
             voices=self.stages.reply_model.voices,
             aliases=(TRANSCRIBE, SPEAK) if self.stages.speech else (TRANSCRIBE,),
-            default_slots=default_slots(settings, device_type(settings)),
+            default_slots=default_slots(
+                settings, device_type(settings), self.stages.is_llm_quantised
+            ),
             max_lag_s=5.0,
         )
         self._is_warm = asyncio.Event()
@@ -74,13 +76,13 @@ class VoiceModel(Model):
         return adapter_type(session, self.stages, session.opening_setup)
 
 
-def default_slots(settings: VoiceSettings, device_type: str) -> int:
+def default_slots(settings: VoiceSettings, device_type: str, is_llm_quantised: bool) -> int:
     if device_type != "cpu":
         return _GPU_SLOTS
     # These leave some room below what `bench voice --measure conversations` finds on two cores.
     # The language model is the largest part of the work, and takes twice as long outside 8 bits.
     if settings.stage("llm").is_built_in:
-        return cpu_slots(sessions_per_core=2 if settings.dtype == "auto" else 1)
+        return cpu_slots(sessions_per_core=2 if is_llm_quantised else 1)
     if not (settings.asr_url and settings.stage("llm").url):
         return cpu_slots(sessions_per_core=2)
     return _ALL_REMOTE_SLOTS if settings.tts_url else cpu_slots(sessions_per_core=3)

@@ -38,6 +38,7 @@ class Stages:
     speech: SpeechPipeline | None = None  # A reply model that speaks by itself has none.
     guards: tuple[StageGuard, ...] = ()
     voice_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_llm_quantised: bool = False
     open_responses: set[OpenResponse] = dataclasses.field(default_factory=set)
 
     def count_guess(self, is_kept: bool) -> None:

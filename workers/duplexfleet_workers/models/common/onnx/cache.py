@@ -1,8 +1,12 @@
 """Keeping the graphs that checkpoints were converted to, beside the hub's own cache."""
 
+import contextlib
 import hashlib
 import logging
+import os
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +21,8 @@ log = logging.getLogger(__name__)
 Conversion = Callable[[GraphWriter], None]
 
 _GRAPH_FILE = "graph.onnx"
+_SCRATCH_PREFIX = "converting-"
+_ABANDONED_AFTER_S = 1800  # Far longer than a conversion takes.
 
 
 def open_converted(
@@ -54,14 +60,26 @@ def _fingerprint(checkpoint: str) -> str:
 def _store(cached: Path, convert: Conversion) -> None:
     # The folder appears whole or not at all, because several workers may start at once.
     cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+    _delete_abandoned_conversions(cached.parent)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=cached.parent) as scratch:
         (staged := Path(scratch, "staged")).mkdir()
         _write(staged, convert)
+        for file in staged.iterdir():  # Or a power cut could leave the name without the contents.
+            with file.open("rb") as written:
+                os.fsync(written)
         try:
             staged.rename(cached)
         except OSError:
             if not (cached / _GRAPH_FILE).exists():
                 raise
+
+
+def _delete_abandoned_conversions(folder: Path) -> None:
+    """A worker that is killed while it converts leaves its scratch folder behind."""
+    for scratch in folder.glob(f"{_SCRATCH_PREFIX}*"):
+        with contextlib.suppress(OSError):  # Another worker may be deleting it too.
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(scratch)
 
 
 def _write(folder: Path, convert: Conversion) -> Path:

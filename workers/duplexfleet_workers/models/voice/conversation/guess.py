@@ -36,9 +36,9 @@ class Guess:
         self._prompt = replace(prompt, roll_off=replace(prompt.roll_off))
         self._unread: asyncio.Queue[ReplyPiece | Exception | None] = asyncio.Queue()
         self._is_discarded = False
-        self._expiry = asyncio.get_running_loop().call_later(_MAX_AGE_S, self._expire)
+        self._expiry = asyncio.get_running_loop().call_later(_MAX_AGE_S, self.discard)
         self._task = session.spawn(self._run(session, stages.reply_model))
-        self._task.add_done_callback(self._on_task_done)
+        self._task.add_done_callback(lambda _: self._unread.put_nowait(None))
 
     def answers(self, prompt: Prompt) -> bool:
         return not self._is_discarded and prompt == self._prompt
@@ -53,6 +53,7 @@ class Guess:
         self, stopwatch: Stopwatch, due_at: Callable[[], float]
     ) -> AsyncGenerator[ReplyPiece, None]:
         """Give a response the whole reply, as `ReplyModel.reply` would have."""
+        self._expiry.cancel()
         self._wait.begin(stopwatch, due_at)
         self._stages.count_guess(is_kept=True)
         return self._pieces()
@@ -92,11 +93,4 @@ class Guess:
         if not (self._is_discarded or self._wait.has_begun):
             self._stages.count_guess(is_kept=False)
         self._is_discarded = True
-
-    def _expire(self) -> None:
-        if not self._wait.has_begun:
-            self.discard()
-
-    def _on_task_done(self, _: asyncio.Task[None]) -> None:
         self._expiry.cancel()
-        self._unread.put_nowait(None)

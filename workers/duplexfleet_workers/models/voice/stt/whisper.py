@@ -107,7 +107,7 @@ class WhisperRecognizer(Recognizer):
     def _first_window(self, positions: int) -> int:
         if not self._on_cpu:
             return self._network.window_positions
-        # Whole seconds, because oneDNN prepares its kernels anew for each shape.
+        # Whole seconds, because an engine prepares its work anew for each shape.
         window_s = max(math.ceil(positions / _POSITIONS_PER_S) + _PADDING_S, _MIN_WINDOW_S)
         return min(window_s * _POSITIONS_PER_S, self._network.window_positions)
 

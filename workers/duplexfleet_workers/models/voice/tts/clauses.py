@@ -16,10 +16,12 @@ _SENTENCE_END = re.compile(
 )
 _CLAUSE_END = re.compile(r"[,;:](?=\s)|(?<=[^\W\d])[,;]$|[\u3001\uff0c\uff1b]|(?<!\d)\u2014")
 # A speaker may pause before these words. "Of", "to" and "on" are left out, because they often
-# belong to the word before them, and so is a preposition after a number or a form of "to be".
+# belong to the word before them, and so is a preposition after a number, a form of "to be", or a
+# verb such as that of "log in".
 _PHRASE_END = re.compile(
     r"(?<=\w)(?= (?:and|but|or|because|so|that|which|who|when|where|while|if|until|unless) )"
     r'|(?<=[a-z][a-z"\u201d])(?<! is)(?<! be)(?<! are)(?<! was)(?<! were)(?<! been)'
+    r"(?<!\blog)(?<!\bsign)(?<!\bcheck)(?<!\bfill)(?<!\bplug)(?<!\bcome)(?<!\blook)"
     r"(?= (?:in|at|by|for|from|with|without|during|after|before|between) )"
 )
 # "Yes," is over too soon to cover the making of the next clause, and the caller would hear a gap.
