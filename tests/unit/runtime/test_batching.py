@@ -172,6 +172,24 @@ async def test_work_goes_in_the_order_that_it_is_due(monkeypatch, deferral_s, or
     assert "".join(done) == order
 
 
+async def test_work_that_is_behind_its_time_gets_most_of_the_thread_but_not_all(monkeypatch):
+    clock, steps = [100.0], []
+    monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def step(items):
+        clock[0] += 1 / 64
+        steps.extend(items)
+        return [([None], True) if len(steps) > 90 else ([], False) for _ in items]
+
+    async def work(name, due_at):
+        batching.work_due_at.set(lambda: due_at)
+        await thread.batcher(step, 1).call(name)
+
+    async with model_thread() as thread:
+        await asyncio.gather(work("playing", 99), work("waiting", None))
+    assert 9 <= steps[:90].count("waiting") <= 11
+
+
 async def test_work_that_is_always_equally_far_from_due_shares_the_thread(monkeypatch):
     ticks, steps = itertools.count(), []
     clock = types.SimpleNamespace(monotonic=lambda: next(ticks) / 1e6)

@@ -398,14 +398,15 @@ async def test_a_replys_work_is_due_by_its_callers_playback(clock, guesses):
 
     class Timed(Speaker):
         async def synthesize(self, session, text, voice, speed):
-            due_at.append(batching.work_due_at.get()() - clock.now)
+            own_time = batching.work_due_at.get()()
+            due_at.append(own_time and own_time - clock.now)
             yield np.zeros(5 * 24_000, np.float32)
 
     async with call(cascade(TwoParts(), Timed(), llm_guesses=guesses), **SERVER_VAD) as session:
         await step(session, PAUSED, SILENCE)
         clock.now += 1
         await step(session, may_go_on.set())
-    assert due_at == [0.25 if guesses == "on" else 0, 5 - 1 - 1.5]
+    assert due_at == [0.25 if guesses == "on" else None, 5 - 1 - 2.5]
 
 
 async def test_a_move_at_any_wait_of_a_guess_changes_no_answer():

@@ -37,10 +37,13 @@ _BACKGROUND_DELAY_S = 0.05
 # In a session's tasks, its id. It tells whose work is waiting for the model's thread.
 current_session: ContextVar[str] = ContextVar("current_session", default="")
 # A task may set this to a function that tells, by `time.monotonic`, when its caller needs the work
-# that it asks for. That only orders the work. Without it, work is due as soon as it is asked for.
-work_due_at: ContextVar[Callable[[], float] | None] = ContextVar("work_due_at", default=None)
+# that it asks for. That only orders the work. Without a time, work is due once it is asked for.
+work_due_at: ContextVar[Callable[[], float | None] | None] = ContextVar("work_due_at", default=None)
 _MAX_DEFERRAL_S = 2.0  # No item gives way for longer, so that it stays within its caller's timeout.
 _DUE_PRECISION_S = 0.1  # Batchers whose work is due this close together share the thread by time.
+# Work that is behind a time of its own gets this many times the usual share. If it had the whole
+# thread, one reply that is made more slowly than it plays would keep every other caller waiting.
+_LATE_WORK_WEIGHT = 8
 
 
 class _PendingItem(Generic[WorkItem, Result]):
@@ -62,10 +65,14 @@ class _PendingItem(Generic[WorkItem, Result]):
         self._work_due_at = work_due_at.get()
 
     @property
+    def own_due_at(self) -> float | None:
+        return self._work_due_at() if self._work_due_at and not self.is_in_background else None
+
+    @property
     def due_at(self) -> float:
-        if self._work_due_at is None or self.is_in_background:
+        if (due_at := self.own_due_at) is None:
             return self.waiting_since
-        return min(self._work_due_at(), self.waiting_since + _MAX_DEFERRAL_S)
+        return min(due_at, self.waiting_since + _MAX_DEFERRAL_S)
 
 
 class Batcher(Generic[WorkItem, Result]):
@@ -127,6 +134,12 @@ class Batcher(Generic[WorkItem, Result]):
         live = (pending.due_at for pending in self._pending if not pending.is_in_background)
         spare_s = max(min(live, default=now) - now, 0.0)
         return math.ceil(spare_s / _DUE_PRECISION_S) * _DUE_PRECISION_S
+
+    def share(self, now: float) -> int:
+        """Its claim on the thread's time, beside the other batchers whose work is due."""
+        times = (pending.own_due_at for pending in self._pending)
+        is_late = any(due_at is not None and due_at < now for due_at in times)
+        return max(self.item_count, 1) * (_LATE_WORK_WEIGHT if is_late else 1)
 
     def waiting_items(self) -> Iterator[tuple[str, float]]:
         """For each item that is not in a running step: its session, and since when it is late."""
@@ -324,10 +337,10 @@ class ModelThread:
         for other in self._batchers:
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
-        item_count, is_live = max(batcher.item_count, 1), batcher.has_live_work
+        share, is_live = batcher.share(self._step_began_at), batcher.has_live_work
         if rows := await batcher.take_step(self._submit, self.has_callers()):
             self.on_step(self.busy_for_s(), rows)
-        batcher.used_s += self.busy_for_s() / item_count
+        batcher.used_s += self.busy_for_s() / share
         self._step_began_at = None
         if is_live:
             self._live_step_ended_at = time.monotonic()

@@ -20,7 +20,7 @@ class CallerWait:
 
     def __init__(self, is_guess: bool = False) -> None:
         self._stopwatch = Stopwatch()
-        self._due_at: Callable[[], float] = lambda: monotonic() + _GUESS_SPARE_S
+        self._due_at: Callable[[], float | None] = lambda: monotonic() + _GUESS_SPARE_S
         self._has_first_token = False
         self._has_begun = asyncio.Event()
         if not is_guess:
@@ -30,11 +30,11 @@ class CallerWait:
     def has_begun(self) -> bool:
         return self._has_begun.is_set()
 
-    def due_at(self) -> float:
-        """When the reply's next piece is needed, by `monotonic`."""
+    def due_at(self) -> float | None:
+        """When the reply's next piece is needed, by `monotonic`, or `None` for at once."""
         return self._due_at()
 
-    def begin(self, stopwatch: Stopwatch, due_at: Callable[[], float]) -> None:
+    def begin(self, stopwatch: Stopwatch, due_at: Callable[[], float | None]) -> None:
         self._stopwatch, self._due_at = stopwatch, due_at
         stopwatch.begin(FIRST_CLAUSE if self._has_first_token else FIRST_TOKEN)
         self._has_begun.set()

@@ -50,7 +50,7 @@ class Guess:
             self._task.cancel()
 
     def keep(
-        self, stopwatch: Stopwatch, due_at: Callable[[], float]
+        self, stopwatch: Stopwatch, due_at: Callable[[], float | None]
     ) -> AsyncGenerator[ReplyPiece, None]:
         """Give a response the whole reply, as `ReplyModel.reply` would have."""
         self._expiry.cancel()

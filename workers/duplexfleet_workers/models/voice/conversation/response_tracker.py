@@ -39,8 +39,9 @@ from duplexfleet_workers.sdk.response import MoveEnding, ResponseObserver
 from duplexfleet_workers.sdk.session import Session
 
 _MIN_LEAD_S = 0.5  # With less audio than this left to play, a caller may soon hear a gap.
-# More speech is due this long before the caller runs out, since a clause takes time to be made.
-_WANTED_LEAD_S = 1.5
+# More speech is due this long before the caller runs out. A long clause takes over a second to
+# write and to speak, and may first have to wait for another caller's.
+_WANTED_LEAD_S = 2.5
 
 
 class ResponseTracker(ResponseObserver):
@@ -118,9 +119,9 @@ class ResponseTracker(ResponseObserver):
     def has_completed_tool_call(self) -> bool:
         return any(isinstance(entry.item, ToolCall) for entry in self.entries[:-1])
 
-    def due_at(self) -> float:
-        """When the stages should work on it, by `monotonic`, so that its playback has no gap."""
-        return self.plays_until - _WANTED_LEAD_S if self.first_audio_at else self._began_at
+    def due_at(self) -> float | None:
+        """Once it plays: when the stages should work on it, by `monotonic`, to leave no gap."""
+        return self.plays_until - _WANTED_LEAD_S if self.first_audio_at else None
 
     def started(self, index: int) -> Summary:
         self._index = index
