@@ -52,6 +52,7 @@ NOT_RUN = {
     ("architecture", "⇄"): "It is a diagram",
     ("tracing", "█"): "It is a diagram",
     ("benchmarks", "python -m"): "It is a benchmark; tests/models/lockstep runs the module briefly",
+    ("benchmarks", "--target peer"): "It needs llama.cpp's server, which takes minutes to compile",
     ("deploy", "docker build"): "It needs Docker",
     ("deploy", "docker compose up"): "It needs Docker",
     ("deploy", "kubectl apply -k"): "It needs a cluster",
