@@ -1,4 +1,4 @@
-# Few slots, because a pool grows only as they fill, and two cores keep up with about five callers.
+# Few slots, because a pool grows only as they fill, and two cores keep up with three to five callers.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
