@@ -250,8 +250,16 @@ async def test_an_outdated_guess_stops_at_once(event, asked_again):
 )
 async def test_recognition_starts_early_only_where_that_is_harmless(flags, setup, is_early):
     async with call(cascade(writer := Writer(), **flags), **setup) as session:
-        await step(session, heard("Why?", 0.1))
+        await step(session, heard("Why?", 0.1, each_s=2))
         assert bool(writer.asked) == is_early
+
+
+async def test_a_single_word_is_not_recognised_early():
+    async with call(cascade(writer := Writer()), **SERVER_VAD) as session:
+        await step(session, heard("Why?", 0.1))
+        assert not writer.asked
+        await step(session, heard(0.1))
+        assert writer.asked == ["Why?"]
         await step(session, SILENCE)
     assert writer.asked == ["Why?"]
 

@@ -19,6 +19,8 @@ _PAUSE_MS = 160  # Recognition starts here, on the guess that the turn is over.
 # Or here, where a reply waits for the words. A pause this short comes about every 9 s of speech,
 # against every 30 s for the usual one, and each costs a recognition that is stopped.
 _EARLY_PAUSE_MS = 64
+# A single word needs the quiet after it, or Whisper may take it for noise. It is soon read anyway.
+_MIN_EARLY_PHRASE_MS = 1500
 _PHRASE_END_MS = 700
 _CLARITY_FRAMES = 5
 # Past this length the next pause ends a phrase, so little is left to do when the turn ends.
@@ -146,8 +148,10 @@ class Segmenter(Struct):
         if quiet_ms >= min(setup.silence_duration_ms, phrase_end_ms):
             return [self._end_phrase(start, self.tentative_end or self.position)]
         long_ms = _LONG_LIVE_PHRASE_MS if setup.live_transcripts else _LONG_PHRASE_MS
-        is_long = self.position - start >= long_ms * SAMPLES_PER_MS
-        pause_ms = _EARLY_PAUSE_MS if is_early and not is_long else _PAUSE_MS
+        length_ms = (self.position - start) / SAMPLES_PER_MS
+        is_long = length_ms >= long_ms
+        is_early &= _MIN_EARLY_PHRASE_MS <= length_ms < long_ms
+        pause_ms = _EARLY_PAUSE_MS if is_early else _PAUSE_MS
         if quiet_ms < pause_ms or self.tentative_end is not None:
             return []
         if is_long:
