@@ -17,7 +17,6 @@ from duplexfleet_bench.release import LAST_RELEASE, has_history, release_gateway
 from duplexfleet_bench.vision import first_word, throughput
 from duplexfleet_bench.vision_quality import command as quality
 from duplexfleet_ops.launch import kinds
-from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.vision.settings import VisionSettings
 
 log = logging.getLogger(__name__)
@@ -49,6 +48,8 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     window_size, release = kind.settings.window_size, _release(settings)
     if kind.settings.adapter is not None or window_size < 2:
         raise SetupError("bench vision needs SmolVLM2 and a --window-size of at least 2")
+    from duplexfleet_workers.models.common import hub  # Late, since it needs the vision extra.
+
     excerpts = await asyncio.to_thread(_excerpts, settings)
 
     # The sessions of the round before may hold their slots for a moment longer.

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -104,3 +106,10 @@ async def test_each_round_finds_each_sides_most_callers(monkeypatch):
     assert report["callers_held"] == most
     assert report["callers_ratio"] == {"median": 5, "best": 6, "worst": 3.5}
     assert tried[:4] == [("fleet", 2), ("baseline", 2), ("fleet", 4), ("baseline", 1)]
+
+
+def test_the_benchmarks_load_without_any_extra():
+    absent = ["huggingface_hub", "onnx", "onnxruntime", "piper", "torch", "transformers"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); "
+    script += "import duplexfleet_bench.catalog"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
