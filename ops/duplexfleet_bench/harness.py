@@ -4,8 +4,10 @@ import contextlib
 import os
 import platform
 import socket
-from collections.abc import AsyncIterator
+import statistics
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from duplexfleet_workers.jobs.settings import RunnerSettings
 from duplexfleet_workers.runtime.settings import WorkerSettings
 
 Report = dict[str, object]
+Side = TypeVar("Side")
 
 HOST = "127.0.0.1"
 
@@ -54,6 +57,17 @@ def machine() -> str:
             Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
         )
     return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def in_turn(sides: Mapping[str, Side], turn: int) -> list[tuple[str, Side]]:
+    """The sides, with their names. Which goes first alternates, so a drift affects them alike."""
+    return list(sides.items())[:: -1 if turn % 2 else 1]
+
+
+def spread_of(values: Iterable[float]) -> dict[str, float]:
+    ordered = sorted(values)
+    figures = {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
+    return {name: round(value, 2) for name, value in figures.items()}
 
 
 def percentiles_ms(values_s: list[float]) -> dict[str, float]:

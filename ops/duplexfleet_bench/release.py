@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import subprocess
@@ -13,11 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from pydantic import Field
 
 from duplexfleet.errors import SetupError
+from duplexfleet.process.settings import Settings
 from duplexfleet_bench.harness import HOST, free_ports, overloadable_worker
 from duplexfleet_ops.launch.child import Child
 from duplexfleet_ops.launch.kinds import Kind
+
+log = logging.getLogger(__name__)
 
 LAST_RELEASE = "8e173e9f3269e0929f6e61cc9d512a2982aa6061"
 
@@ -25,6 +30,21 @@ _REPOSITORY = Path(__file__).parents[2]
 _POLL_S = 0.5
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 20
+
+
+class ReleaseSettings(Settings):
+    release: str = Field(
+        default=LAST_RELEASE[:7],
+        min_length=1,
+        description="what to compare with: a git revision, a gateway's ws:// URL, or none",
+    )
+
+    def baseline(self) -> str:
+        """`release`, or "none" where its default cannot be had, as in an install from a wheel."""
+        if "release" not in self.model_fields_set and not (_REPOSITORY / ".git").exists():
+            log.warning("git's history is not here, so there is no baseline")
+            return "none"
+        return self.release
 
 
 class Release:
@@ -43,11 +63,6 @@ class Release:
         paths = [self.folder, *((self.folder / package).parent for package in packages)]
         # PYTHONPATH is searched before the environment's own installation of the working tree.
         self.environment = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-
-
-def has_history() -> bool:
-    """Whether this package is in a git checkout, and not installed from a wheel."""
-    return (_REPOSITORY / ".git").exists()
 
 
 @contextlib.asynccontextmanager

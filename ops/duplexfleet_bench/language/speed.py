@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 
-from duplexfleet_bench.harness import Report
+from duplexfleet_bench.harness import Report, in_turn, spread_of
 from duplexfleet_bench.language.chats import Ask, Side
 
 _TOPICS = (
@@ -23,12 +22,12 @@ async def compare(sides: Mapping[str, Side], callers: int, rounds: int) -> Repor
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(rounds):
         topics = [_TOPICS[(number * callers + n) % len(_TOPICS)] for n in range(callers)]
-        for name in sorted(sides, reverse=bool(number % 2)):
-            rates[name].append(await _tokens_per_s(sides[name], topics))
-    report: Report = {f"{name}_tokens_per_s": _spread(each) for name, each in rates.items()}
+        for name, side in in_turn(sides, number):
+            rates[name].append(await _tokens_per_s(side, topics))
+    report: Report = {f"{name}_tokens_per_s": spread_of(each) for name, each in rates.items()}
     if "peer" in rates:
         pairs = zip(rates["fleet"], rates["peer"], strict=True)
-        report["fleet_over_peer"] = _spread([ours / theirs for ours, theirs in pairs])
+        report["fleet_over_peer"] = spread_of([ours / theirs for ours, theirs in pairs])
     return report
 
 
@@ -44,8 +43,3 @@ async def _tokens_per_s(side: Side, topics: Sequence[str]) -> float:
 
 async def _converse(ask: Ask, topic: str) -> int:
     return sum([await ask(question.format(topic)) for question in _QUESTIONS])
-
-
-def _spread(values: Sequence[float]) -> dict[str, float]:
-    summaries = {"median": statistics.median(values), "min": min(values), "max": max(values)}
-    return {name: round(value, 2) for name, value in summaries.items()}

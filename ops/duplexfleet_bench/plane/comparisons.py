@@ -9,7 +9,7 @@ import os
 import signal
 import statistics
 import sys
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 import psutil
 
@@ -17,7 +17,15 @@ from duplexfleet.errors import SetupError
 from duplexfleet.limits import KIB
 from duplexfleet.process.lifecycle import allow_many_sockets
 from duplexfleet_bench.callers import ScheduledCaller
-from duplexfleet_bench.harness import HOST, Report, fleet_of, free_ports, machine, pids_of
+from duplexfleet_bench.harness import (
+    HOST,
+    Report,
+    fleet_of,
+    free_ports,
+    machine,
+    pids_of,
+    spread_of,
+)
 from duplexfleet_bench.plane.measure import (
     MeasuredServer,
     Measurement,
@@ -49,7 +57,7 @@ async def _alone(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[R
     ours = [await measure(fleet, settings) for _ in range(settings.rounds)]
     frames, is_valid = frames_of(ours)
     p50, p99 = ([m.round_trip_ms.get(name, math.inf) for m in ours] for name in ("p50", "p99"))
-    return frames | _medians(ours) | {"p50_ms": _spread(p50), "p99_ms": _spread(p99)}, is_valid
+    return frames | _medians(ours) | {"p50_ms": spread_of(p50), "p99_ms": spread_of(p99)}, is_valid
 
 
 async def _peer(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Report, bool]:
@@ -64,7 +72,7 @@ async def _peer(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Re
     ours = runs.pop("fleet")
     for name, theirs in runs.items():
         report[f"cpu_over_{name}"] = {
-            part: _spread(
+            part: spread_of(
                 sum(a.cpu_us_per_frame[label] for label in labels)
                 / (b.cpu_us_per_frame["peer"] or 1)
                 for a, b in zip(ours, theirs, strict=True)
@@ -83,7 +91,7 @@ async def _flood(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[R
             flooded.append(await measure(fleet, settings))
             has_lasted &= flood.status is None
     frames, is_valid = frames_of(calm + flooded)
-    growth = _spread(
+    growth = spread_of(
         b.round_trip_ms.get("p99", math.inf) - a.round_trip_ms.get("p99", math.inf)
         for a, b in zip(calm, flooded, strict=True)
     )
@@ -151,9 +159,3 @@ def _medians(measurements: list[Measurement]) -> Report:
         for figure, parts in rounds[0].items()
         if figure != "frames"
     }
-
-
-def _spread(values: Iterable[float]) -> dict[str, float]:
-    ordered = sorted(values)
-    figures = {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
-    return {name: round(value, 2) for name, value in figures.items()}

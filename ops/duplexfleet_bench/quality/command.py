@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from duplexfleet.errors import SetupError
-from duplexfleet.process.settings import Settings
 from duplexfleet_bench.harness import Report, fleet_of, machine
 from duplexfleet_bench.quality import corpus
 from duplexfleet_bench.quality.corpus import Part
-from duplexfleet_bench.release import LAST_RELEASE, release_gateway
+from duplexfleet_bench.release import ReleaseSettings, release_gateway
 from duplexfleet_ops.launch import kinds
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
@@ -18,15 +17,10 @@ _INSTANT_REPLY = "duplexfleet_bench.quality.instant_reply:InstantReply"
 _SLOTS = 4  # A call that has hung up may hold its slot for a moment longer.
 
 
-class QualityBenchSettings(Settings):
+class QualityBenchSettings(ReleaseSettings):
     quality: bool = Field(default=False, description="measure hearing and turn-taking instead")
     sentences: int = Field(default=12, ge=1, le=12, description="for --quality, in each language")
     part: Part = Field(default="reporting", description="of the corpus of human speech")
-    release: str = Field(
-        default=LAST_RELEASE[:7],
-        min_length=1,
-        description="what to compare with: a git revision, a gateway's ws:// URL, or none",
-    )
 
 
 async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:

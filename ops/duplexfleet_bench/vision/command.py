@@ -13,7 +13,7 @@ from pydantic import Field
 
 from duplexfleet.errors import SetupError
 from duplexfleet_bench.harness import Report, fleet_of, machine
-from duplexfleet_bench.release import LAST_RELEASE, has_history, release_gateway
+from duplexfleet_bench.release import ReleaseSettings, release_gateway
 from duplexfleet_bench.vision import first_word, throughput
 from duplexfleet_bench.vision_quality import command as quality
 from duplexfleet_ops.launch import kinds
@@ -22,17 +22,12 @@ from duplexfleet_workers.models.vision.settings import VisionSettings
 log = logging.getLogger(__name__)
 
 
-class VisionBenchSettings(quality.VisionQualitySettings):
+class VisionBenchSettings(ReleaseSettings, quality.VisionQualitySettings):
     sessions: int = Field(default=4, ge=1, le=64, description="simultaneous sessions")
     windows: int = Field(default=2, ge=1, le=1000, description="windows of a session in a round")
     rounds: int = Field(default=3, ge=1, le=100, description="rounds that each side is timed for")
     timed_events: int = Field(
         default=10, ge=0, le=1000, description="events of --footage that are timed to a first word"
-    )
-    release: str = Field(
-        default=LAST_RELEASE[:7],
-        min_length=1,
-        description="what to compare with: a git revision, a gateway's ws:// URL, or none",
     )
     tuned_baseline: bool = Field(
         default=False, description="has no effect: the baseline is --release, with its own kernels"
@@ -45,7 +40,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         return await quality.run(flags)
     kind = kinds.resolve("vision", dict(flags))
     assert isinstance(kind.settings, VisionSettings)
-    window_size, release = kind.settings.window_size, _release(settings)
+    window_size, release = kind.settings.window_size, settings.baseline()
     if kind.settings.adapter is not None or window_size < 2:
         raise SetupError("bench vision needs SmolVLM2 and a --window-size of at least 2")
     from duplexfleet_workers.models.common import hub  # Late, since it needs the vision extra.
@@ -74,13 +69,6 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         "tuned_baseline": settings.tuned_baseline,
     }
     return about | figures, is_valid
-
-
-def _release(settings: VisionBenchSettings) -> str:
-    if "release" not in settings.model_fields_set and not has_history():
-        log.warning("git's history is not here, so there is no baseline")
-        return "none"
-    return settings.release
 
 
 def _excerpts(settings: VisionBenchSettings) -> list[first_word.Excerpt]:

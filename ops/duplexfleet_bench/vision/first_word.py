@@ -16,8 +16,8 @@ from duplexfleet.errors import FleetError
 from duplexfleet.events import Delta, Error, ResponseStarted, Text
 from duplexfleet.media.clips import DecodedClip
 from duplexfleet.process.tasks import running
-from duplexfleet_bench.harness import Report
-from duplexfleet_bench.vision.sides import REMARK_TIMEOUT_S, in_turn, settle_on, spread_of
+from duplexfleet_bench.harness import Report, in_turn, spread_of
+from duplexfleet_bench.vision.sides import REMARK_TIMEOUT_S, settle_on
 from duplexfleet_bench.vision_quality.labels import Camera
 from duplexfleet_bench.vision_quality.playing import camera_picture
 from duplexfleet_bench.vision_quality.scoring import events_of

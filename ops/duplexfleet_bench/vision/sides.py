@@ -1,19 +1,11 @@
 """What both measurements do to treat the fleet and its baseline alike."""
 
-import statistics
-from collections.abc import Mapping, Sequence
-
 from duplexfleet.client import ClientSession
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Delta, Error, ResponseEnded
 from duplexfleet_bench.waiting import deadline
 
 REMARK_TIMEOUT_S = 600
-
-
-def in_turn(urls: Mapping[str, str], turn: int) -> list[tuple[str, str]]:
-    """The sides and their URLs. Which goes first alternates, so a drift affects them alike."""
-    return list(urls.items())[:: -1 if turn % 2 else 1]
 
 
 async def settle_on(session: ClientSession, picture: bytes, window_size: int) -> None:
@@ -36,8 +28,3 @@ async def settle_on(session: ClientSession, picture: bytes, window_size: int) ->
                 case Error(code, message):
                     raise FleetError(code, message)
     raise FleetError(Code.CONNECTION_LOST, "the session closed without an answer")
-
-
-def spread_of(ratios: Sequence[float]) -> dict[str, float]:
-    summaries = {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
-    return {name: round(ratio, 2) for name, ratio in summaries.items()}

@@ -20,8 +20,8 @@ from duplexfleet.client import ClientSession, connect
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Delta, Error, ResponseEnded, Text
 from duplexfleet.media.encoding import encode_jpeg, encode_mp4
-from duplexfleet_bench.harness import Report
-from duplexfleet_bench.vision.sides import REMARK_TIMEOUT_S, in_turn, settle_on, spread_of
+from duplexfleet_bench.harness import Report, in_turn, spread_of
+from duplexfleet_bench.vision.sides import REMARK_TIMEOUT_S, settle_on
 from duplexfleet_bench.waiting import deadline
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from duplexfleet.media.audio import Samples
 from duplexfleet_bench import llama_server
 from duplexfleet_bench.harness import Report, fleet_of, machine
 from duplexfleet_bench.quality import command as quality
-from duplexfleet_bench.release import has_history, release_gateway
+from duplexfleet_bench.release import release_gateway
 from duplexfleet_bench.voice import beside_jobs, first_audio
 from duplexfleet_bench.voice.conversations import Search
 from duplexfleet_bench.voice.questions import (
@@ -142,14 +142,9 @@ def _speech(settings: VoiceBenchSettings) -> str:
 
 
 def _release(settings: VoiceBenchSettings) -> str:
-    if "release" in settings.model_fields_set:
-        return settings.release
-    if settings.measure == "jobs":  # There the fleet is compared with itself.
-        return "none"
-    if not has_history():
-        log.warning("git's history is not here, so there is no baseline")
-        return "none"
-    return settings.release
+    if settings.measure == "jobs" and "release" not in settings.model_fields_set:
+        return "none"  # There the fleet is compared with itself.
+    return settings.baseline()
 
 
 @contextlib.asynccontextmanager
