@@ -26,7 +26,7 @@ class LanguageBenchSettings(Settings):
         default=False, description="compare perplexity and right answers with float32's instead"
     )
     samples: int = Field(
-        default=100, ge=1, le=100, description="with --quality: the passages, and the questions"
+        default=300, ge=1, le=300, description="with --quality: the most passages, and questions"
     )
 
 
