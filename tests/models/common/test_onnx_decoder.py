@@ -15,7 +15,7 @@ from duplexfleet_workers.models.common.onnx.graph import writing_graph
 from duplexfleet_workers.models.common.onnx.linear import (
     blockwise_linears,
     quantise_in_pairs,
-    rotated_linears,
+    rowwise_linears,
 )
 from duplexfleet_workers.models.common.onnx.sessions import open_session
 from duplexfleet_workers.models.common.text import onnx_graph
@@ -201,7 +201,7 @@ def test_a_damaged_graph_says_what_to_delete(tmp_path, assets):
         load(folder)
 
 
-@pytest.mark.parametrize("linears", [blockwise_linears, rotated_linears])
+@pytest.mark.parametrize("linears", [blockwise_linears, rowwise_linears])
 def test_8_bit_layers_bear_huge_values_and_round_each_row_alone(tmp_path, linears):
     torch.manual_seed(0)
     layer = torch.nn.Linear(200, 40).requires_grad_(False)
@@ -215,6 +215,21 @@ def test_8_bit_layers_bear_huge_values_and_round_each_row_alone(tmp_path, linear
     errors = (torch.from_numpy(together) - layer(rows)).norm(dim=-1) / layer(rows).norm(dim=-1)
     assert errors.max() < 0.03
     assert np.array_equal(session.run(None, {"rows": rows[:, :1].numpy()})[0], together[:, :1])
+
+
+def test_a_huge_value_does_not_drown_the_others_of_its_block(tmp_path):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 40, bias=False).requires_grad_(False)
+    layer.weight[:, 7] = 0
+    with writing_graph(file := tmp_path / "graph.onnx") as graph:
+        rows_name = graph.input("rows", np.float32, [1, "row", 64])
+        (result,) = blockwise_linears(graph, rows_name, [layer])
+        graph.node("Identity", result, outputs=[graph.output("result")])
+    rows = torch.randn(1, 16, 64)
+    rows[..., 7] = 100
+    (result,) = open_session(file, 1).run(None, {"rows": rows.numpy()})
+    # Without the rotation the error is 22%.
+    assert (torch.from_numpy(result) - layer(rows)).norm() / layer(rows).norm() < 0.12
 
 
 def test_no_two_neighbouring_weights_can_overflow_16_bits():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from duplexfleet_workers.models.common.onnx.cache import open_converted
 from duplexfleet_workers.models.common.onnx.graph import RUNTIME_DOMAIN, GraphWriter
-from duplexfleet_workers.models.common.onnx.linear import rotated_linears
+from duplexfleet_workers.models.common.onnx.linear import rowwise_linears
 from duplexfleet_workers.models.vision.smolvlm_network import HALF_PIXEL_RANGE, Pixels
 
 _GRAPH_NAME = "smolvlm-encoder-v2"  # Raise it whenever a checkpoint's graph would change.
@@ -75,17 +75,17 @@ def _squares_as_rows(graph: GraphWriter, grid: str, side: int, square_side: int)
 
 
 def _attention(graph: GraphWriter, rows: str, attention: Any) -> str:
-    projected = rotated_linears(graph, rows, [attention.q_proj, attention.k_proj, attention.v_proj])
+    projected = rowwise_linears(graph, rows, [attention.q_proj, attention.k_proj, attention.v_proj])
     attended = graph.node(
         "MultiHeadAttention", *projected, domain=RUNTIME_DOMAIN, num_heads=attention.num_heads
     )
-    return rotated_linears(graph, attended, [attention.out_proj])[0]
+    return rowwise_linears(graph, attended, [attention.out_proj])[0]
 
 
 def _feed_forward(graph: GraphWriter, rows: str, mlp: Any) -> str:
-    (widened,) = rotated_linears(graph, rows, [mlp.fc1])
+    (widened,) = rowwise_linears(graph, rows, [mlp.fc1])
     activated = graph.node("FastGelu", widened, domain=RUNTIME_DOMAIN)
-    return rotated_linears(graph, activated, [mlp.fc2])[0]
+    return rowwise_linears(graph, activated, [mlp.fc2])[0]
 
 
 def _scalar(graph: GraphWriter, value: float) -> str:

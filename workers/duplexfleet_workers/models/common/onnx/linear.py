@@ -1,7 +1,8 @@
 """Linear layers that multiply in 8 bits.
 
-A transformer's rows hold a few huge values. With one scale for a whole row, the other values would
-round to zero. There are two remedies here, which are about equally accurate and differ in speed.
+A transformer's rows hold a few huge values, and the values that share a scale with one would round
+to zero. So both kinds of layer here first rotate the channels, which spreads each huge value over
+its neighbours. They differ in how many channels share a scale.
 
 Both take `rows` as [batch, row, channel], and return a result for each of the layers that share
 that input. Each row is rounded alone, so no caller's result depends on the rest of a batch.
@@ -38,18 +39,19 @@ Linears = Callable[[GraphWriter, str, Sequence[Linear]], list[str]]
 def blockwise_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> list[str]:
     """Give each block of channels a scale of its own.
 
-    A layer is a single operator, so this is the faster way for a few rows.
+    This is the more accurate way, and the faster for a few rows, since it takes fewer operators.
     """
+    rotated, weights = _rotate(graph, rows, layers)
 
-    def apply(layer: Linear) -> str:
-        out_channels, in_channels = layer.weight.shape
-        padded = torch.nn.functional.pad(layer.weight.float(), (0, -in_channels % _BLOCK_CHANNELS))
+    def apply(layer: Linear, weight: Tensor) -> str:
+        out_channels, in_channels = weight.shape
+        padded = torch.nn.functional.pad(weight, (0, -in_channels % _BLOCK_CHANNELS))
         blocks = padded.reshape(out_channels, -1, _BLOCK_CHANNELS)
         scales = blocks.abs().amax(-1).clamp_min(_MIN_SCALE) / _LEVELS
         levels = (blocks / scales[..., None]).round_().add_(_ZERO_LEVEL).to(torch.uint8)
         return graph.node(
             "MatMulNBits",
-            rows,
+            rotated,
             graph.constant(levels),
             graph.constant(scales),
             *([] if layer.bias is None else ["", "", graph.constant(layer.bias)]),
@@ -61,29 +63,23 @@ def blockwise_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -
             accuracy_level=_INT8_ARITHMETIC,
         )
 
-    return [apply(layer) for layer in layers]
+    return list(map(apply, layers, weights))
 
 
-def rotated_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> list[str]:
-    """Rotate the channels, which spreads the huge values over their neighbours.
+def rowwise_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> list[str]:
+    """Give a whole row one scale.
 
-    One scale then serves a whole row, and the multiplying is twice as fast. Preparing the rows
-    takes several operators, so this is the faster way for many rows.
+    The multiplying is then twice as fast, so this is the faster way for many rows.
     """
-    rotation = _hadamard_matrix(math.gcd(layers[0].weight.shape[1], _ROTATED_CHANNELS))
-    groups = graph.node("Reshape", rows, graph.integers(0, 0, -1, len(rotation)))
-    groups = graph.node("MatMul", groups, graph.constant(rotation))
-    rotated = graph.node("Reshape", groups, graph.integers(0, 0, -1))
+    rotated, weights = _rotate(graph, rows, layers)
     # A row of zeros divides to NaN. Its levels are then arbitrary, and its scale makes them zero.
     row_scales = graph.node("ReduceMax", graph.node("Abs", rotated), graph.integers(-1))
     step = graph.constant(np.array(1 / _LEVELS, np.float32))
     zero = graph.constant(np.array(_ZERO_LEVEL, np.uint8))
     row_levels = graph.node("QuantizeLinear", graph.node("Div", rotated, row_scales), step, zero)
 
-    def apply(layer: Linear) -> str:
-        # The rotation is orthogonal, so applying it to the weights too leaves the product the same.
-        weight = layer.weight.float().unflatten(1, (-1, len(rotation))) @ rotation
-        levels, scales = quantise_in_pairs(weight.flatten(1))
+    def apply(layer: Linear, weight: Tensor) -> str:
+        levels, scales = quantise_in_pairs(weight)
         product = graph.node(
             "MatMulIntegerToFloat",
             row_levels,
@@ -97,7 +93,7 @@ def rotated_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> 
             return product
         return graph.node("Add", product, graph.constant(layer.bias))
 
-    return [apply(layer) for layer in layers]
+    return list(map(apply, layers, weights))
 
 
 def quantise_in_pairs(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,6 +107,16 @@ def quantise_in_pairs(weight: Tensor) -> tuple[Tensor, Tensor]:
     largest = torch.maximum(weight.abs().amax(1), pairs.sum(2).abs().amax(1))
     scales = largest.clamp_min(_MIN_SCALE) / _LEVELS
     return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+def _rotate(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> tuple[str, list[Tensor]]:
+    """Rotate the rows and each layer's weight alike, which leaves their products the same."""
+    rotation = _hadamard_matrix(math.gcd(layers[0].weight.shape[1], _ROTATED_CHANNELS))
+    groups = graph.node("Reshape", rows, graph.integers(0, 0, -1, len(rotation)))
+    groups = graph.node("MatMul", groups, graph.constant(rotation))
+    weights = (layer.weight.float().unflatten(1, (-1, len(rotation))) for layer in layers)
+    rotated_weights = [(weight @ rotation).flatten(1) for weight in weights]
+    return graph.node("Reshape", groups, graph.integers(0, 0, -1)), rotated_weights
 
 
 def _hadamard_matrix(size: int) -> Tensor:

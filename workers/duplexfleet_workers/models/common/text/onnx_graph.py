@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from duplexfleet_workers.models.common.onnx.graph import RUNTIME_DOMAIN, GraphWriter
-from duplexfleet_workers.models.common.onnx.linear import Linears
+from duplexfleet_workers.models.common.onnx.linear import Linears, blockwise_linears
 from duplexfleet_workers.models.common.text.network import head_channels
 
-VERSION = 1  # Raise it whenever the same checkpoint would give another graph.
+VERSION = 2  # Raise it whenever the same checkpoint would give another graph.
 
 EMBEDDINGS = "embeddings"  # [row, token, width]
 LAST_POSITIONS = "last_positions"  # For each row, the position of its last token.
@@ -54,7 +54,8 @@ def write_graph(graph: GraphWriter, body: Any, head: Any, linears: Linears) -> N
         normed = _norm(graph, hidden, layer.post_attention_layernorm)
         hidden = graph.node("Add", hidden, _feed_forward(graph, normed, layer.mlp, linears))
     last = graph.node("Gather", hidden, graph.integers(-1), axis=1)
-    (logits,) = linears(graph, _norm(graph, last, body.norm), [head])
+    # The output layer reads only each row's last token, so it never has many rows.
+    (logits,) = blockwise_linears(graph, _norm(graph, last, body.norm), [head])
     graph.node("Squeeze", logits, graph.integers(1), outputs=[graph.output(LOGITS)])
 
 

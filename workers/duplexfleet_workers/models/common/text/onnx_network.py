@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from duplexfleet_workers.models.common.onnx.cache import open_converted
-from duplexfleet_workers.models.common.onnx.linear import blockwise_linears, rotated_linears
+from duplexfleet_workers.models.common.onnx.linear import blockwise_linears, rowwise_linears
 from duplexfleet_workers.models.common.text import onnx_graph
 from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 from duplexfleet_workers.models.common.text.network import TextNetwork
@@ -26,10 +26,10 @@ class OnnxNetwork(TextNetwork):
         super().__init__(body, torch.float32)
         # With AVX2 alone, the blockwise layers read a prompt more slowly than float32 does.
         is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-        linears = rotated_linears if is_avx2 else blockwise_linears
+        linears = rowwise_linears if is_avx2 else blockwise_linears
         self._session = open_converted(
             checkpoint,
-            f"text-{'rotated' if is_avx2 else 'blockwise'}-v{onnx_graph.VERSION}",
+            f"text-{'rowwise' if is_avx2 else 'blockwise'}-v{onnx_graph.VERSION}",
             lambda graph: onnx_graph.write_graph(graph, body, head, linears),
         )
         self._binding = self._session.io_binding()

@@ -12,10 +12,10 @@ from duplexfleet_workers.models.common.onnx.graph import RUNTIME_DOMAIN, GraphWr
 from duplexfleet_workers.models.common.onnx.linear import (
     Linears,
     blockwise_linears,
-    rotated_linears,
+    rowwise_linears,
 )
 
-VERSION = "whisper-v2"  # Change it with any graph here, because converted graphs are cached.
+VERSION = "whisper-v3"  # Change it with any graph here, because converted graphs are cached.
 
 
 def write_embedder(encoder: Any, graph: GraphWriter) -> None:
@@ -32,7 +32,7 @@ def write_embedder(encoder: Any, graph: GraphWriter) -> None:
 
 
 def write_encoder_layer(encoder: Any, index: int, graph: GraphWriter) -> None:
-    layer, linears = encoder.layers[index], rotated_linears
+    layer, linears = encoder.layers[index], rowwise_linears
     hidden, attention = _hidden_input(graph, layer), layer.self_attn
     normed = graph.layer_norm(hidden, layer.self_attn_layer_norm)
     projected = linears(graph, normed, [attention.q_proj, attention.k_proj, attention.v_proj])
@@ -48,7 +48,7 @@ def write_cross_projector(decoder: Any, graph: GraphWriter) -> None:
     encoded = _hidden_input(graph, decoder.layers[0])
     attentions = [layer.encoder_attn for layer in decoder.layers]
     projections = [each for a in attentions for each in (a.k_proj, a.v_proj)]
-    projected = rotated_linears(graph, encoded, projections)
+    projected = rowwise_linears(graph, encoded, projections)
     for index, attention in enumerate(attentions):
         pair = projected[2 * index : 2 * index + 2]
         shape = graph.integers(2, 1, -1, attention.num_heads, attention.head_dim)
