@@ -253,12 +253,14 @@ async def test_phrases_are_heard_in_a_cut_window(base):
 
 
 @pytest.mark.slow
-async def test_a_cut_window_that_loops_gives_way_to_the_full_one(base, monkeypatch):
+@pytest.mark.parametrize(("more_s", "windows"), [(1, [2, 3, 30]), (6, [2, 8])])
+async def test_a_cut_window_that_loops_gives_way_to_longer_ones(base, monkeypatch, more_s, windows):
+    monkeypatch.setattr(whisper, "_MORE_PADDING_S", more_s)
     monkeypatch.setattr(whisper, "_MIN_WINDOW_S", 0)
     monkeypatch.setattr(whisper, "_PADDING_S", 0)
     async with watching(base) as watched:
         assert (await watched.transcribe(spoken("Yes."))).text == "Yes."
-    assert watched.windows == [2, 30]
+    assert watched.windows == windows
 
 
 @pytest.mark.slow

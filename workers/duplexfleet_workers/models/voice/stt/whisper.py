@@ -30,6 +30,7 @@ _POSITIONS_PER_S = RATE_HZ // SAMPLES_PER_POSITION
 # the phrase over and over.
 _MIN_WINDOW_S = 8
 _PADDING_S = 2
+_MORE_PADDING_S = 4  # This ends most of the remaining loops, at under half the full window's cost.
 _TOKENS_PER_S = 20  # English takes about four, but some scripts take several for each letter.
 _SPARE_TOKENS = 12
 _MIN_PROMPT_TOKENS = 64
@@ -46,7 +47,8 @@ class WhisperRecognizer(Recognizer):
     cancelled leaves the others alone.
 
     On a CPU it first tries a window that is cut to the phrase, which is several times faster. If
-    the result looks unreliable, it tries again with Whisper's full 30 s.
+    the result looks unreliable, it tries again with Whisper's full 30 s. If it only loops, a
+    somewhat longer window is tried before that.
     """
 
     id = "Whisper"
@@ -76,7 +78,8 @@ class WhisperRecognizer(Recognizer):
         if language and language not in self.languages:
             raise ValueError(f"this Whisper checkpoint does not know the language {language!r}")
         is_one_word = positions <= _ONE_WORD_S * _POSITIONS_PER_S
-        for window in sorted({self._first_window(positions), full_window}):
+        window = first_window = self._first_window(positions)
+        while True:
             job = await session.run_blocking(self._make_job, samples, window, language, prompt)
             if job is None:
                 return Transcript("", language or "en", positions, 0)
@@ -90,8 +93,11 @@ class WhisperRecognizer(Recognizer):
                 is_noise = bool(unprompted and not unprompted.text)
             # Whisper is seldom sure of a single word, and no surer in the full window.
             is_unsure = not is_one_word and _is_unsure(hypothesis)
-            if is_noise or not (is_unsure or _is_broken(hypothesis, text)):
+            if is_noise or window == full_window or not (is_unsure or _is_broken(hypothesis, text)):
                 break
+            may_pad_more = hypothesis.looped_tokens and window == first_window
+            longer_window = window + _MORE_PADDING_S * _POSITIONS_PER_S
+            window = min(longer_window, full_window) if may_pad_more else full_window
         if is_noise or not _words(text):
             text, output_tokens = "", 0
         return Transcript(
