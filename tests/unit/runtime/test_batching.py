@@ -185,9 +185,49 @@ async def test_work_that_is_behind_its_time_gets_most_of_the_thread_but_not_all(
         batching.work_due_at.set(lambda: due_at)
         await thread.batcher(step, 1).call(name)
 
+    monkeypatch.setattr(batching, "_OVERDUE_AFTER_S", 3600)
     async with model_thread() as thread:
         await asyncio.gather(work("playing", 99), work("waiting", None))
     assert 9 <= steps[:90].count("waiting") <= 11
+
+
+@pytest.mark.parametrize("shares_the_batch", [False, True])
+async def test_new_work_gives_way_to_overdue_work_for_a_second(monkeypatch, shares_the_batch):
+    clock, steps = [100.0], []
+    monkeypatch.setattr(batching, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def step(items):
+        clock[0] += 1 / 8
+        steps.append(items)
+        return [([None], True) if len(steps) > 20 else ([], False) for _ in items]
+
+    async def work(batcher, name, due_at):
+        batching.work_due_at.set(lambda: due_at)
+        await batcher.call(name)
+
+    async with model_thread() as thread:
+        language = thread.batcher(step, 8)
+        other = language if shares_the_batch else thread.batcher(step, 8)
+        await asyncio.gather(work(other, "new", None), work(language, "playing", 90))
+    assert steps[:8] == [["playing"]] * 8
+    assert "new" in steps[8]
+
+
+async def test_new_work_does_not_slip_in_between_two_stages_of_overdue_work(monkeypatch):
+    monkeypatch.setattr(batching, "_BETWEEN_STAGES_S", 3600)
+    monkeypatch.setattr(batching, "_MAX_GIVING_WAY_S", 3600)
+    done = []
+
+    async with model_thread() as thread:
+        mapper = thread.mapper(lambda names: done.extend(names) or names, 1)
+        new = asyncio.create_task(mapper.call("new"))
+        batching.work_due_at.set(lambda: 0.0)
+        await mapper.call("language")
+        await thread.step_ended()
+        monkeypatch.setattr(batching, "_BETWEEN_STAGES_S", 0.01)
+        await mapper.call("speech")
+        await new
+    assert done == ["language", "speech", "new"]
 
 
 async def test_work_that_is_always_equally_far_from_due_shares_the_thread(monkeypatch):

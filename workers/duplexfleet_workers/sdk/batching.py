@@ -44,6 +44,12 @@ _DUE_PRECISION_S = 0.1  # Batchers whose work is due this close together share t
 # Work that is behind a time of its own gets this many times the usual share. If it had the whole
 # thread, one reply that is made more slowly than it plays would keep every other caller waiting.
 _LATE_WORK_WEIGHT = 8
+# A share does not protect it from one long step, such as another caller's prompt. So once it is
+# this far behind it is overdue, and other work gives way to it, for a bounded time from when that
+# work was asked for.
+_OVERDUE_AFTER_S = 1.0
+_MAX_GIVING_WAY_S = 1.0
+_BETWEEN_STAGES_S = 0.05  # Overdue work is expected back for this long, for its next stage.
 
 
 class _PendingItem(Generic[WorkItem, Result]):
@@ -61,7 +67,7 @@ class _PendingItem(Generic[WorkItem, Result]):
         # Unless it can pause, an item that has been in one step must be in every later one. A step
         # function takes a missing item for one that has left, and frees its state.
         self.has_joined = False
-        self.waiting_since = time.monotonic()
+        self.asked_at = self.waiting_since = time.monotonic()
         self._work_due_at = work_due_at.get()
 
     @property
@@ -73,6 +79,13 @@ class _PendingItem(Generic[WorkItem, Result]):
         if (due_at := self.own_due_at) is None:
             return self.waiting_since
         return min(due_at, self.waiting_since + _MAX_DEFERRAL_S)
+
+    def is_overdue(self, now: float) -> bool:
+        return (due_at := self.own_due_at) is not None and now - due_at > _OVERDUE_AFTER_S
+
+    def gives_way(self, now: float) -> bool:
+        """Whether it waits while other work is overdue."""
+        return now - self.asked_at < _MAX_GIVING_WAY_S and not self.is_overdue(now)
 
 
 class Batcher(Generic[WorkItem, Result]):
@@ -127,6 +140,13 @@ class Batcher(Generic[WorkItem, Result]):
         """Whether this batcher goes ahead of those whose work is in the background and can wait."""
         return self._needs_cleanup_step or self.has_live_work or self._is_background_overdue()
 
+    def has_overdue_work(self, now: float) -> bool:
+        return any(pending.is_overdue(now) for pending in self._pending)
+
+    def gives_way(self, now: float) -> bool:
+        """Whether all of its work waits while other work is overdue."""
+        return not self._needs_cleanup_step and all(p.gives_way(now) for p in self._pending)
+
     def spare_s(self, now: float) -> float:
         """How long it is until any of its work is due, rounded up to `_DUE_PRECISION_S`."""
         if self._needs_cleanup_step or self._is_background_overdue():
@@ -177,9 +197,15 @@ class Batcher(Generic[WorkItem, Result]):
                     with contextlib.suppress(Exception):
                         await wait_uninterrupted(pending.in_flight)
 
-    async def take_step(self, submit: Callable[..., asyncio.Future[Any]], has_callers: bool) -> int:
-        """Run one step, and return its count of rows. With `has_callers`, background items wait."""
-        batch = self._next_batch(has_callers)
+    async def take_step(
+        self, submit: Callable[..., asyncio.Future[Any]], has_callers: bool, is_work_overdue: bool
+    ) -> int:
+        """Run one step, and return its count of rows.
+
+        With `has_callers`, background items wait. With `is_work_overdue`, no item joins that gives
+        way to such work.
+        """
+        batch = self._next_batch(has_callers, is_work_overdue)
         self._needs_cleanup_step = False
         items = [pending.item for pending in batch]
         began_at, work = time.monotonic(), submit(self._step, items)
@@ -204,9 +230,13 @@ class Batcher(Generic[WorkItem, Result]):
                 self._remove(pending)
         return self.rows_of(items) if items else 0
 
-    def _next_batch(self, has_callers: bool) -> list[_PendingItem[WorkItem, Result]]:
+    def _next_batch(
+        self, has_callers: bool, is_work_overdue: bool
+    ) -> list[_PendingItem[WorkItem, Result]]:
         joined = [pending for pending in self._pending if pending.has_joined]
         waiting = [pending for pending in self._pending if not pending.has_joined]
+        if is_work_overdue:
+            waiting = [pending for pending in waiting if not pending.gives_way(time.monotonic())]
         waiting.sort(key=lambda pending: pending.due_at)
         batch = self._with_live_work_first(joined, waiting) if has_callers else joined + waiting
         return batch[: self._max_batch]
@@ -251,7 +281,8 @@ class ModelThread:
 
     Batchers share the thread by time, in proportion to their items. If they took one step each in
     rotation, a 2 s image encoding between every two 50 ms decoding steps would bring everyone's
-    text to a standstill. A batcher with no work that is due yet (see `work_due_at`) gives way.
+    text to a standstill. A batcher with no work that is due yet (see `work_due_at`) gives way,
+    and so for a moment does new work while other work is overdue.
 
     While the worker has callers, background work gets only the time that they leave, and a small
     share besides so that it always ends.
@@ -268,6 +299,7 @@ class ModelThread:
         self._wake = asyncio.Event()
         self._step_began_at: float | None = None
         self._live_step_ended_at = -math.inf
+        self._expects_overdue_until = -math.inf
 
     def batcher(
         self, step: Step[WorkItem, Result], max_batch: int, can_pause: bool = False
@@ -319,29 +351,38 @@ class ModelThread:
             while True:
                 self._wake.clear()
                 waiting = [batcher for batcher in self._batchers if batcher.has_work]
-                urgent = [batcher for batcher in waiting if batcher.is_urgent]
                 now = time.monotonic()
+                if any(batcher.has_overdue_work(now) for batcher in waiting):
+                    self._expects_overdue_until = now + _BETWEEN_STAGES_S
+                is_work_overdue = now < self._expects_overdue_until
+                able = [b for b in waiting if not (is_work_overdue and b.gives_way(now))]
+                urgent = [batcher for batcher in able if batcher.is_urgent]
                 delay_s = self._live_step_ended_at + _BACKGROUND_DELAY_S - now
-                if ready := urgent or [b for b in waiting if delay_s <= 0 or not b.can_pause]:
-                    await self._take_step(min(ready, key=lambda b: (b.spare_s(now), b.used_s)))
+                if ready := urgent or [b for b in able if delay_s <= 0 or not b.can_pause]:
+                    batcher = min(ready, key=lambda b: (b.spare_s(now), b.used_s))
+                    await self._take_step(batcher, is_work_overdue)
                 elif waiting:
-                    await wait_up_to(self._wake, delay_s)
+                    giving_way_s = self._expects_overdue_until - now
+                    await wait_up_to(self._wake, giving_way_s if is_work_overdue else delay_s)
                 else:
                     await self._wake.wait()
         finally:
             self._executor.shutdown(wait=False)
 
-    async def _take_step(self, batcher: Batcher[Any, Any]) -> None:
+    async def _take_step(self, batcher: Batcher[Any, Any], is_work_overdue: bool) -> None:
         # Bring idle batchers up to this one's time. Otherwise one that had been idle for long would
         # have the thread to itself until it had caught up.
         for other in self._batchers:
             other.used_s = max(other.used_s, batcher.used_s)
         self._step_began_at = time.monotonic()
         share, is_live = batcher.share(self._step_began_at), batcher.has_live_work
-        if rows := await batcher.take_step(self._submit, self.has_callers()):
+        serves_overdue_work = batcher.has_overdue_work(self._step_began_at)
+        if rows := await batcher.take_step(self._submit, self.has_callers(), is_work_overdue):
             self.on_step(self.busy_for_s(), rows)
         batcher.used_s += self.busy_for_s() / share
         self._step_began_at = None
+        if serves_overdue_work:
+            self._expects_overdue_until = time.monotonic() + _BETWEEN_STAGES_S
         if is_live:
             self._live_step_ended_at = time.monotonic()
 
