@@ -13,10 +13,12 @@ from transformers import AutoTokenizer
 from duplexfleet.conversation import Message, Setup, Tool, ToolCall, ToolResult
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models.common import hub
+from duplexfleet_workers.models.common.text.decoder import PromptCache
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.llm import local
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.llm.local import LocalLlm
+from duplexfleet_workers.models.voice.llm.openings import OpeningCache
 from duplexfleet_workers.models.voice.prompt import Prompt, RollOffPoint
 from duplexfleet_workers.models.voice.reply_model import Meter
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -92,6 +94,32 @@ async def test_a_prefill_leaves_only_the_new_turn_to_read(model, session):
     again, _, fresh = await reply(model, session, prompt)
     assert (text, fresh.cached_tokens, fresh.input_tokens) == (again, 0, meter.input_tokens)
     assert meter.input_tokens - meter.cached_tokens == 7 + 6  # Its words, and the template's.
+
+
+async def test_calls_with_the_same_instructions_have_them_read_once(model, session, monkeypatch):
+    prompt = asking("What is the capital of Italy?", 8)
+    opening = Prompt(prompt.setup, [], 8)
+    await model.prepare(session, opening)
+    first, _, meter = await reply(model, session, prompt)
+    for _ in range(2):
+        await model.forget(session)
+        with monkeypatch.context() as patch:
+            patch.delattr(model, "batcher")
+            await model.prepare(session, opening)
+        assert await reply(model, session, prompt) == (first, [], meter)
+        # Shorter instructions make the decoder write over the session's copy, in place.
+        await model.forget(session)
+        await model.prepare(session, opening)
+        await reply(model, session, Prompt(Setup(instructions="No"), [], 1))
+
+
+async def test_the_openings_that_are_kept_are_the_latest_used_that_fit():
+    openings = OpeningCache(max_tokens=6)
+    for tokens in ([1, 2, 3], [4, 5], [6, 7]):
+        openings.find([1, 2, 3])
+        openings.add(PromptCache(tokens, torch.zeros(len(tokens), 1)))
+    found = [bool(openings.find(tokens)) for tokens in ([1, 2, 3], [4, 5], [6, 7], [1, 2])]
+    assert found == [True, False, True, False]
 
 
 async def test_a_required_call_follows_its_schema_even_when_sampled(model, session):

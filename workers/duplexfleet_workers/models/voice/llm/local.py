@@ -19,6 +19,7 @@ from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.llm import tool_prompts
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.llm.loading import load_decoder
+from duplexfleet_workers.models.voice.llm.openings import OpeningCache, copy_of
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import Meter, ReplyModel, ReplyPiece
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -71,6 +72,7 @@ class LocalLlm(ReplyModel):
         # and not in the first session.
         self._warm_up_tokens = self._template.prefill_tokens(Prompt(Setup(instructions="."), [], 1))
         self._caches: dict[Session, _SessionCache] = {}
+        self._openings = OpeningCache(context_tokens)
 
     async def warm_up(self) -> None:
         async for _ in self.batcher.stream(Generation([self._warm_up_tokens], 2)):
@@ -80,10 +82,15 @@ class LocalLlm(ReplyModel):
         cache = self._caches.setdefault(session, _SessionCache())
         async with cache.lock:
             tokens = await session.run_blocking(self._template.prefill_tokens, prompt)
+            if opening := self._openings.find(tokens):
+                cache.prompt_cache = await session.run_blocking(copy_of, opening)
+                return
             job = Generation([tokens], 1, cache.prompt_cache)
             async with contextlib.aclosing(self.batcher.stream(job)) as generated:
                 async for _ in generated:
                     pass
+            if not prompt.items:
+                self._openings.add(await session.run_blocking(copy_of, cache.prompt_cache))
 
     async def reply(
         self, session: Session, prompt: Prompt, meter: Meter
