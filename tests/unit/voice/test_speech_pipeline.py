@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import types
 
 import numpy as np
@@ -14,6 +15,7 @@ from duplexfleet.conversation import Setup
 from duplexfleet.errors import SetupError
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models.voice.conversation.history import Playback
+from duplexfleet_workers.models.voice.tts import pipeline
 from duplexfleet_workers.models.voice.tts.clause_audio import MAX_BUFFERED_S, align
 from duplexfleet_workers.models.voice.tts.pipeline import (
     MAX_CLAUSES_AHEAD,
@@ -86,6 +88,31 @@ async def test_speech_and_text_run_ahead_of_the_reader_but_only_so_far():
         await until_idle()
         assert len(synthesizer.requests) == 1 + MAX_CLAUSES_AHEAD
         assert 100 - len(list(sentences)) <= MAX_UNREAD_PIECES + 2
+
+
+@pytest.mark.parametrize(("token_s", "is_held"), [(0.01, False), (1000, True)])
+async def test_a_short_first_clause_waits_for_the_second_if_text_comes_slowly(
+    monkeypatch, token_s, is_held
+):
+    monkeypatch.setattr(pipeline, "monotonic", itertools.count(0, token_s).__next__)
+    monkeypatch.setattr(pipeline, "_MAX_HOLD_S", 3600)
+    second, end = gate(), gate()
+
+    async def text():
+        for piece in ("I'm", " sorry", ", "):
+            yield Text(piece)
+        yield Text(await second)
+        await end
+
+    speech = SpeechPipeline(Recording()).speak(SESSION, text(), Setup())
+    async with contextlib.aclosing(speech) as reply:
+        assert await anext(reply) == Text("I'm sorry,")
+        audio = asyncio.create_task(anext(reply))
+        await until_idle()
+        assert audio.done() != is_held
+        second.set_result("I cannot! ")
+        await until_idle()
+        assert len(audio.result()) == 1000
 
 
 async def test_a_server_gets_clauses_side_by_side_once_the_first_is_heard_and_order_is_kept():

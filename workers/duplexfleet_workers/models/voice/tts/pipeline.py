@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
+from time import monotonic
 from typing import NamedTuple
 
 from duplexfleet.conversation import Setup
 from duplexfleet.events import Text
-from duplexfleet.process.tasks import cancel_and_wait
+from duplexfleet.process.tasks import cancel_and_wait, wait_up_to
 from duplexfleet_workers.models.voice.reply_model import AudioSpec, ReplyPiece
 from duplexfleet_workers.models.voice.tts.clause_audio import ClauseAudio, Span, align
 from duplexfleet_workers.models.voice.tts.clauses import ClauseSplitter, speakable
@@ -19,6 +20,10 @@ from duplexfleet_workers.sdk.session import Session
 MAX_UNREAD_PIECES = 32  # How far the text is read ahead, in clauses and pieces of tool calls.
 MAX_CLAUSES_AHEAD = 2  # How far speech is made beyond the clause that is being read.
 _CONTEXT_CHARS = 200
+# A long second clause takes about as long to write and speak as this many tokens take to write.
+_SECOND_CLAUSE_TOKENS = 22
+_SPOKEN_CHARS_PER_S = 13
+_MAX_HOLD_S = 1.0
 
 
 class SpeechPipeline:
@@ -70,6 +75,8 @@ class _SpokenReply:
         # Until the first audio is there, one clause has the synthesizer to itself.
         self._room_for_speech = asyncio.Semaphore(1)
         self._has_first_audio = False
+        self._opening_token_times: list[float] = []  # When each piece of the first clause came.
+        self._has_more_than_first_clause = asyncio.Event()  # Or the text has ended.
         self._free_requests = asyncio.Semaphore(synthesizer.max_parallel_clauses)
 
     async def run(
@@ -99,15 +106,20 @@ class _SpokenReply:
         async with contextlib.aclosing(pieces):
             async for piece in pieces:
                 text = piece.text if isinstance(piece, Text) else None
+                if text and not self._recent_text:
+                    self._opening_token_times.append(monotonic())
                 for clause in clauses.flush() if text is None else clauses.feed(text):
                     await self._add_clause(clause)
                 if text is None:
                     await self._room_for_text.acquire()
                     self._unread.put_nowait(piece)
+        self._has_more_than_first_clause.set()
         for clause in clauses.flush():
             await self._add_clause(clause)
 
     async def _add_clause(self, clause: str) -> None:
+        if self._recent_text:
+            self._has_more_than_first_clause.set()
         await self._room_for_text.acquire()
         spoken, spans = await self._session.run_blocking(self._prepare, clause, self._recent_text)
         self._recent_text = (self._recent_text + clause)[-_CONTEXT_CHARS:]
@@ -139,8 +151,20 @@ class _SpokenReply:
                 async for samples in speech:
                     if not self._has_first_audio:
                         self._has_first_audio = True
+                        await self._hold_first_audio(text)
                         for _ in range(MAX_CLAUSES_AHEAD):
                             self._room_for_speech.release()
                     await audio.add(samples)
         finally:
             audio.end()
+
+    async def _hold_first_audio(self, text: str) -> None:
+        """If the text comes so slowly that the first clause would be over before the second is
+        ready, start it later. A gap in a sentence is worse than a longer wait for one."""
+        times = self._opening_token_times
+        if len(times) < 2 or self._setup.speaks_only:
+            return
+        second_clause_s = _SECOND_CLAUSE_TOKENS * (times[-1] - times[0]) / (len(times) - 1)
+        first_clause_s = len(text) / _SPOKEN_CHARS_PER_S / self._setup.speed
+        if (hold_s := min(second_clause_s - first_clause_s, _MAX_HOLD_S)) > 0:
+            await wait_up_to(self._has_more_than_first_clause, hold_s)
