@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 from xdist.scheduler import LoadFileScheduling
 
+from tests.support.cluster import Cluster
 from tests.support.in_process import InProcessFleet
 from tests.support.processes import Fleet, Redis, apart_from_other_fleets
 
@@ -101,6 +102,13 @@ async def no_leaked_tasks():
 def redis(tmp_path_factory):
     with Redis(tmp_path_factory.mktemp("redis")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Three primaries with replicas, which no test may harm."""
+    with Cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield nodes
 
 
 @pytest.fixture

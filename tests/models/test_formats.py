@@ -165,7 +165,7 @@ async def test_a_session_in_version_1_keys_goes_on(fleet):
             await admit(links.gateway, SessionRequest("cam-2", "echo", max_sessions=1))
         lease = Lease(stored["session"], 1)
         owners = {side: link.owner.process_id for side, link in vars(links).items()}
-        client.hset(links.worker.keys("session", lease.session_id), mapping=owners)
+        client.hset(fleet.key("session", lease.session_id), mapping=owners)
         async with both_sides(links, lease) as (front, back):
             assert [await back.receive(), await front.receive()] == [EVENTS_V1[0], EVENTS_V1[9]]
 

@@ -16,7 +16,7 @@ from duplexfleet.plane.redis.scripts import INCLUDE, Script, parse_include
 
 PLANE = Path(plane.__file__).parent
 OPTIONS = "--no-config", "--no-color", "--quiet", "--codes", "--std", "lua51"
-REDIS_GLOBALS = "--read-globals", "ARGV", "redis", "cjson", "struct"
+REDIS_GLOBALS = "--read-globals", "ARGV", "KEYS", "redis", "cjson", "cmsgpack", "struct"
 REDEFINED_LOCAL = "411"
 
 

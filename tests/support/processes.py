@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import redis
 
+from duplexfleet.plane.redis.keys import CONTROL, LAYOUT, Keys, partition_of
 from duplexfleet.process.settings import RedisSettings
 from duplexfleet_ops.launch.private_redis import find_redis_server
 from tests.support.forked import ForkedCommand
@@ -53,6 +54,12 @@ def apart_from_other_fleets():
 def clean_environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("DUPLEXFLEET_")}
     return inherited | apart_from_other_fleets() | extra
+
+
+def key_in(prefix, is_on_cluster, name, identifier=""):
+    """The stored name of one of `LAYOUT`'s keys."""
+    tag = partition_of(identifier) if LAYOUT[name].startswith("session:") else CONTROL
+    return Keys(prefix, tag * is_on_cluster)(name, identifier)
 
 
 def run(*args, command=DUPLEXFLEET, cwd=ROOT, **environment):
@@ -202,7 +209,16 @@ class Fleet(contextlib.ExitStack):
         return next(worker for worker in workers if worker.id == record["worker"])
 
     def keys(self, pattern="*"):
-        return sorted(key.decode() for key in self.redis.client.keys(f"{self.prefix}:v1:{pattern}"))
+        """On a cluster, `pattern` is matched after any hash tag."""
+        match = f"{self.prefix}:v1:{'{*}:' * self.is_on_cluster}{pattern}"
+        return sorted({key.decode() for key in self.redis.client.scan_iter(match, count=10_000)})
+
+    def key(self, name, identifier=""):
+        return key_in(self.prefix, self.is_on_cluster, name, identifier)
+
+    @property
+    def is_on_cluster(self):
+        return isinstance(self.redis.client, redis.RedisCluster)
 
     def __exit__(self, *details):
         for each in self._started:  # Each thread takes a moment to stop, so all are told at once.

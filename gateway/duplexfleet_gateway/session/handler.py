@@ -69,7 +69,7 @@ class SessionHandler:
     async def run(self) -> None:
         dialect, tenant = self._connection.dialect, self._caller.tenant
         wants_token = dialect.is_resumable(self._handshake.query)
-        new_token = ResumeToken(dialect.name, tenant) if wants_token else None
+        new_token = self._link.new_resume_token(dialect.name, tenant) if wants_token else None
         outcome = await self._negotiate(new_token)
         self._sessions.add(self._connection)
         if isinstance(outcome, Admission):

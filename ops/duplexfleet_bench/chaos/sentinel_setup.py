@@ -234,5 +234,5 @@ async def connection_to(url: str, prefix: str) -> AsyncIterator[PipelinedConnect
     """Unlike `open_connection`, this accepts a Sentinel, and a server that is not up."""
     server = RedisServer(url)
     connection = PipelinedConnection(server, Keys(prefix))
-    async with server.following_sentinel(), running(connection.run()):
+    async with contextlib.aclosing(server), server.following_primaries(), running(connection.run()):
         yield connection

@@ -13,6 +13,7 @@ from duplexfleet.plane.admission.admit import (
     RecordingTerms,
     SessionRequest,
     admit,
+    new_session_id,
     readmit,
 )
 from duplexfleet.plane.admission.resume_token import ResumeToken, session_of_token
@@ -273,9 +274,9 @@ class FleetSession:
 class GatewayLink:
     """What a process needs in order to open sessions: a gateway, a job runner or `replay`.
 
-    It owns four Redis connections, however many sessions it has, for as long as `connected` runs.
-    Meanwhile it watches for workers that die. A refusal, and a Redis that cannot be reached, are
-    raised as a `FleetError`.
+    While `connected` runs, it owns four connections to each primary that it uses, however many
+    sessions it has, and watches for workers that die. A refusal, and a Redis that cannot be
+    reached, are raised as a `FleetError`.
     """
 
     def __init__(self, settings: PlaneSettings) -> None:
@@ -286,13 +287,17 @@ class GatewayLink:
     @property
     def is_after_outage(self) -> bool:
         """Whether Redis was away so recently that other processes may not have reached it again."""
-        return self._link.is_after_outage
+        return self._link.is_after_outage()
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
         """Raises `SetupError` if Redis is unusable now. Later failures are retried."""
         async with self._link.connected(), running(expire_dead_workers(self._link)):
             yield self
+
+    def new_resume_token(self, dialect: str, tenant: str) -> ResumeToken:
+        """For a `SessionRequest`. It has the id that the session will get."""
+        return ResumeToken.new(dialect, tenant, new_session_id(self._link))
 
     async def admit(
         self, request: SessionRequest, on_wait: Callable[[int], None] = lambda position: None

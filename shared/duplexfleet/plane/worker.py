@@ -52,7 +52,7 @@ class Move(NamedTuple):
 class WorkerLink:
     """What a worker needs in order to be offered sessions and to serve them.
 
-    It owns four Redis connections, however many sessions it has, for as long as `connected` runs.
+    While `connected` runs, it owns four connections to each primary that it uses.
     Its own calls raise `RedisUnavailableError` while Redis is away; channels wait.
     """
 
@@ -100,7 +100,8 @@ class WorkerLink:
 
     async def withdraw(self) -> None:
         """Leave the registry now, and not only when the last advertisement expires."""
-        await self._link.control.command("ZREM", self._link.keys("workers"), self.process_id)
+        control = self._link.control
+        await control.command("ZREM", control.keys("workers"), self.process_id)
 
     async def give_up_sessions(self) -> None:
         """Leave the registry and end all leases now, so that the sessions move as after a crash."""
@@ -108,9 +109,10 @@ class WorkerLink:
 
     async def describe_move(self, lease: Lease) -> Move | None:
         """For a successor that has yet to take over. Returns None if the session is gone."""
-        key = self._link.keys("session", lease.session_id)
+        partition = self._link.control.partition(lease.session_id)
+        key = partition.keys("session", lease.session_id)
         fields = SessionField.PROBATION_LEVEL.value, "worker", "worker_until", "opened_at"
-        level, worker, until, opened_at = await self._link.control.command("HMGET", key, *fields)
+        level, worker, until, opened_at = await partition.command("HMGET", key, *fields)
         if None in (level, worker, until, opened_at):
             return None
         # Only a session that has lost its worker is put on probation.

@@ -86,7 +86,7 @@ class RedisSettings(Settings):
     redis_url: str = Field(
         default="redis://127.0.0.1:6379",
         repr=False,
-        description="redis://, rediss://, unix:// or redis+sentinel://HOST:PORT,.../SERVICE",
+        description="redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://",
     )
     redis_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = Field(
         default="duplexfleet", description="prefix of every key, so that fleets can share one Redis"

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -65,6 +65,24 @@ async def running(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[None]
             raise
         error = errors.exceptions[0]
         raise error from error.__cause__
+
+
+class Spawner:
+    """Owns background tasks that are started on demand, for as long as `run` runs.
+
+    If one fails, `run` fails. Work that is spawned before `run` has begun waits for it.
+    """
+
+    def __init__(self) -> None:
+        self._unstarted: asyncio.Queue[Callable[[], Coroutine[Any, Any, None]]] = asyncio.Queue()
+
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._unstarted.put_nowait(work)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            while True:
+                group.create_task((await self._unstarted.get())())
 
 
 async def wait_up_to(event: asyncio.Event, timeout_s: float) -> bool:

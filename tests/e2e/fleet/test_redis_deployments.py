@@ -38,11 +38,26 @@ async def test_tls_with_a_password_and_a_database(tmp_path):
         assert "wr0ng" not in line
 
 
-def test_a_cluster_is_refused(tmp_path):
-    with Redis(tmp_path, "--cluster-enabled", "yes", "--cluster-port", free_port()) as redis:
-        assert "is a Cluster" in start_up_error(redis.url)
+def test_a_cluster_without_slots_and_a_server_that_is_no_cluster_are_refused(tmp_path, redis):
+    with Redis(tmp_path, "--cluster-enabled", "yes", "--cluster-port", free_port()) as node:
+        assert "has no slots" in start_up_error(node.url, run_in_process)
+    line = start_up_error(redis.url.replace("redis:", "redis+cluster:"), run_in_process)
+    assert "is no cluster" in line
 
 
-@pytest.mark.parametrize("url", ["localhost:6379", "redis://h:port", "redis+sentinel://h:1", ""])
+async def test_a_cluster_is_found_from_a_plain_url_of_a_replica_and_past_a_dead_seed(
+    cluster, tmp_path
+):
+    with Fleet(cluster, tmp_path) as fleet:
+        fleet.redis_url = cluster.nodes[-1].url
+        fleet.worker("echo", in_process=True)
+        fleet.redis_url = cluster.url.replace("//", f"//127.0.0.1:{free_port()},")
+        await assert_serves(fleet.gateway(in_process=True))
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["localhost:6379", "redis://h:port", "redis+sentinel://h:1", "redis+cluster://h:1,", ""],
+)
 def test_a_malformed_url_is_named(url):
     assert "--redis-url is not valid" in start_up_error(url, run_in_process)

@@ -53,6 +53,7 @@ class Fleet(RuleBasedStateMachine):
             connection.call,
             seen,
         )
+        self.all_keys = connection.all_keys
         self.count, self.waiting, self.served = 0, [], []
         client.flushall()
         client.hset(self.keys("api_keys"), mapping={k: json.dumps(v) for k, v in KEYS.items()})
@@ -71,7 +72,7 @@ class Fleet(RuleBasedStateMachine):
 
     def ask(self, request):
         record = SessionRecord(
-            request.id, int(request.id), key=request.key, is_job=int(request.is_job)
+            request.id, int(request.id[3:]), key=request.key, is_job=int(request.is_job)
         )
         args = scripts.admit, Owner("gateway", "g"), request.id, request.wanted, record
         terms = {"lease_ms": LEASE_MS, "max_waiting": MAX_WAITING, "waiting_at": request.waiting_at}
@@ -102,7 +103,7 @@ class Fleet(RuleBasedStateMachine):
     def arrive(self, requests):
         for request in requests:
             self.count += 1
-            self.ask(Request(f"{self.count:032}", *request))
+            self.ask(Request(f"{self.count:03}{self.count:029}", *request))
 
     @rule(number=PICK)
     def ask_again(self, number):
@@ -156,11 +157,11 @@ class Fleet(RuleBasedStateMachine):
             self.pass_time()
             assert not self.waiting or any([self.ask(request) for request in list(self.waiting)])  # noqa: C419
         for pattern in ("*leases", "waiting*", "line:*"):
-            assert list(self.client.scan_iter(self.keys.prefix + pattern, count=10_000)) == []
+            assert self.all_keys(pattern) == []
 
 
-def test_limits_hold_and_nobody_is_passed_or_forgotten(disposable_fleet):
-    seen, fleet = Counter(), disposable_fleet
+def test_limits_hold_and_nobody_is_passed_or_forgotten(empty_fleet):
+    seen, fleet = Counter(), empty_fleet
     run_state_machine_as_test(
         lambda: Fleet(fleet.redis.client, fleet.prefix, seen),
         settings=settings(max_examples=40, stateful_step_count=25),

@@ -14,6 +14,7 @@ from duplexfleet import json
 from duplexfleet.plane.jobs import AttemptOutcome, JobLimits, JobStore
 from duplexfleet.plane.jobs.formats import Render
 from duplexfleet.plane.jobs.queues import SERIALIZERS
+from duplexfleet.plane.redis.keys import CONTROL
 from duplexfleet.plane.tenants.credentials import OPERATOR
 
 HOUR_MS = 3_600_000
@@ -58,7 +59,7 @@ async def test_lua_writes_the_queue_entry_and_payload_that_arq_would(
     job = await queued(store, attempt)
     (queue,) = fleet.keys("job-queue:*")
     arq_id, score, payload = only_entry(fleet, queue)
-    assert arq_id == f"{fleet.prefix}:v1:job:{job.id}:{attempt}"
+    assert arq_id == f"{fleet.key('job', job.id)}:{attempt}"
     enqueued_at_ms = json.decode(payload)["et"]
     assert job.created_at <= enqueued_at_ms < job.created_at + HOUR_MS
 
@@ -66,7 +67,8 @@ async def test_lua_writes_the_queue_entry_and_payload_that_arq_would(
     # Our score is the job's place in seconds, which arq reads as a time in milliseconds.
     due = datetime.fromtimestamp(job.created_at / 1000 / 1000, UTC)
     options = {"_job_id": arq_id, "_queue_name": queue, "_defer_until": due, "_expires": 60}
-    arq = ArqRedis(host="127.0.0.1", port=fleet.redis.port, **serializers)
+    server = fleet.redis.owner(CONTROL) if fleet.is_on_cluster else fleet.redis
+    arq = ArqRedis(host="127.0.0.1", port=server.port, **serializers)
     async with contextlib.aclosing(arq):
         await arq.enqueue_job("run", job.id, attempt, **options)
     arqs_id, arqs_score, arqs_payload = only_entry(fleet, queue)

@@ -76,6 +76,7 @@ class Fleet(RuleBasedStateMachine):
             connection.call,
             seen,
         )
+        self.all_keys = connection.all_keys
         self.beliefs, self.sessions = [], []
         self.forget()
 
@@ -118,7 +119,7 @@ class Fleet(RuleBasedStateMachine):
     @rule(gateway=st.sampled_from(["g1", "g2"]))
     def admit(self, gateway):
         self.advertise()
-        session = f"{len(self.sessions):032}"
+        session = f"{len(self.sessions):03}".ljust(32, "0")  # Each is in a partition of its own.
         args = Owner("gateway", gateway), session, "model", self.record(session)
         if isinstance(outcome := self.call(admit, *args, lease_ms=LEASE_MS), Lease):
             self.sessions.append(session)
@@ -132,7 +133,7 @@ class Fleet(RuleBasedStateMachine):
     def renew(self, number):
         belief = self.pick(number)
         claim = LeaseClaim(belief.session, belief.fence, peer_fence=belief.peer_fence)
-        (report,) = self.call(sync, belief.owner, LEASE_MS, [claim])
+        (report,) = self.call(sync, belief.owner, LEASE_MS, LEASE_MS, [claim])
         if report:
             belief.peer_fence = report.fence
             return
@@ -224,7 +225,7 @@ class Fleet(RuleBasedStateMachine):
     @precondition(lambda self: len(self.beliefs) > 3)
     @rule()
     def forget(self):
-        for key in self.client.scan_iter(self.keys.prefix + "*", count=10_000):
+        for key in self.all_keys():
             self.client.delete(key)
 
     @invariant()
@@ -243,12 +244,12 @@ class Fleet(RuleBasedStateMachine):
         for worker in SLOTS:
             for session in self.live(self.keys("worker_slots", worker)):
                 assert self.pick(0, process=worker, session=session)
-        for key in self.client.scan_iter(self.keys.prefix + "*", count=10_000):
+        for key in self.all_keys():
             assert self.client.pttl(key) > 0, key
 
 
-def test_leases_fences_and_admission(disposable_fleet):
-    seen, fleet = Counter(), disposable_fleet
+def test_leases_fences_and_admission(empty_fleet):
+    seen, fleet = Counter(), empty_fleet
     run_state_machine_as_test(
         lambda: Fleet(fleet.redis.client, fleet.prefix, seen),
         settings=settings(max_examples=60, stateful_step_count=50),

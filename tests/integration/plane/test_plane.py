@@ -42,17 +42,17 @@ async def test_a_repeated_write_is_stored_once_and_a_stale_fence_never(fleet):
     async with linked(fleet) as links:
         lease = await admitted(links)
         assert [await append(links.worker, lease, seq) for seq in (1, 1, 2, 1)] == [True] * 4
-        fleet.redis.client.hincrby(links.worker.keys("session", lease.session_id), "worker_fence")
+        fleet.redis.client.hincrby(fleet.key("session", lease.session_id), "worker_fence")
         assert not await append(links.worker, lease, 3)
         assert await append(links.worker, lease, 3, fence=lease.fence + 1)
-        stored = fleet.redis.client.xrange(links.worker.keys("output", lease.session_id))
+        stored = fleet.redis.client.xrange(fleet.key("output", lease.session_id))
     assert [entry_id for entry_id, _ in stored] == [b"1-0", b"2-0", b"3-0"]
 
 
 async def test_a_lapsed_lease_is_not_honoured_until_it_is_reacquired(fleet):
     async with linked(fleet) as links:
         lease = await admitted(links)
-        fleet.redis.client.hset(links.worker.keys("session", lease.session_id), "worker_until", 1)
+        fleet.redis.client.hset(fleet.key("session", lease.session_id), "worker_until", 1)
         assert not await append(links.worker, lease, 1)
         assert fleet.keys("session:*:out") == []
         async with both_sides(links, lease) as (front, back):
@@ -74,7 +74,7 @@ async def test_late_input_creates_no_state_and_every_key_expires(fleet):
         for link in (links.gateway, links.worker):
             assert not await append(link, front.lease, 1)
             claim = scripts.LeaseClaim(front.lease.session_id, fence=1, done_seq=1)
-            await scripts.sync(link.control, link.owner, 3000, [claim])
+            await scripts.sync(link.control, link.owner, 3000, 6000, [claim])
             await scripts.leave(
                 link.control, link.owner, front.lease, closes=True, retention_ms=60_000
             )
@@ -87,9 +87,9 @@ async def test_a_live_sessions_keys_are_kept_and_its_streams_trimmed(fleet):
         for number in range(500):
             front.post(Text(str(number)))
             assert await back.receive() == Text(str(number))
-        stream = links.worker.keys("input", back.lease.session_id)
+        stream = fleet.key("input", back.lease.session_id)
         client.pexpire(stream, 20_000)
-        client.hset(links.worker.keys("session", back.lease.session_id), "kept_until", 0)
+        client.hset(fleet.key("session", back.lease.session_id), "kept_until", 0)
         await eventually(lambda: client.pttl(stream) > 30_000 and client.xlen(stream) == 32)
 
 
@@ -98,7 +98,7 @@ async def test_entries_that_redis_lost_are_written_again(fleet):
         back.checkpointer.retain_input()  # With no checkpoint, the worker needs every entry.
         front.post(Text("one"))
         await back.receive()
-        key = links.worker.keys("session", back.lease.session_id)
+        key = fleet.key("session", back.lease.session_id)
         fleet.redis.client.hset(key, "gateway_wrote", 0)
         fleet.redis.client.delete(f"{key}:in")
         front.post(Text("two"))
@@ -108,8 +108,11 @@ async def test_entries_that_redis_lost_are_written_again(fleet):
 
 async def test_a_large_entry_publishes_only_its_id(fleet):
     async with linked(fleet) as links, session(links) as (front, back):
-        with contextlib.closing(fleet.redis.client.pubsub()) as tap:
-            tap.subscribe(links.gateway.keys("notifications", links.gateway.owner.process_id))
+        partition = links.gateway.control.partition(front.lease.session_id)
+        channel = partition.keys("notifications", links.gateway.owner.process_id)
+        server = fleet.redis.owner(partition.tag) if fleet.is_on_cluster else fleet.redis
+        with contextlib.closing(server.client.pubsub()) as tap:
+            (tap.ssubscribe if fleet.is_on_cluster else tap.subscribe)(channel)
             tap.get_message(timeout=10)
             back.post(Delta(1, Audio(bytes(50_000))))
             assert await front.receive() == Delta(1, Audio(bytes(50_000)))
@@ -129,11 +132,11 @@ async def test_connections_do_not_grow_with_sessions(disposable_fleet):
 async def test_a_thousand_reads_cancelled_at_random_never_get_anothers_data(fleet):
     chance, outcomes = random.Random(0), []
     for number in range(50):
-        fleet.redis.client.set(f"{fleet.prefix}:{number}", str(number) * 5000, ex=60)
+        fleet.redis.client.set(fleet.key("secret", str(number)), str(number) * 5000, ex=60)
 
     async def reader(connection, number):
-        for _ in range(40):
-            read = asyncio.create_task(connection.command("GET", f"{fleet.prefix}:{number}"))
+        for _ in range(60):
+            read = asyncio.create_task(connection.command("GET", fleet.key("secret", str(number))))
             if chance.random() < 0.6:
                 for _ in range(chance.randrange(1, 5)):
                     await asyncio.sleep(0)

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from duplexfleet.plane.redis.connection import LowPriorityConnection, open_connection
+from duplexfleet.plane.redis.connection import open_connection
 
 
 async def test_a_command_overtakes_all_but_one_pipeline_of_low_priority(fleet):
     async with open_connection(fleet.settings) as control:
-        low, counter = LowPriorityConnection(control), control.keys.prefix + "count"
+        low, counter = control.low_priority(), control.keys.prefix + "count"
         await control.command("PING")
         crowd = [asyncio.create_task(low.command("INCR", counter)) for _ in range(1000)]
         await asyncio.sleep(0)

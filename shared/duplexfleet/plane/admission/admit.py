@@ -79,6 +79,12 @@ class _Waiting:
     refusal: FleetError  # What the caller is told if it gives up, as of Redis's last answer.
 
 
+def new_session_id(link: Link) -> str:
+    """On a cluster, the id also places the session: it begins with the session's partition."""
+    partition = link.server.cluster.choose_partition() if link.server.cluster else ""
+    return partition + secrets.token_hex(16)[len(partition) :]
+
+
 async def admit(
     link: Link, request: SessionRequest, on_wait: Callable[[int], None] = lambda position: None
 ) -> Lease:
@@ -91,7 +97,7 @@ async def admit(
         raise FleetError(Code.INVALID_SESSION_ID, message, "session_id")
     # Keys use an id of our own, so that a caller can reuse its name while the old streams remain.
     # A resume token is made before admission and contains the id, so the id is taken from it.
-    session = request.token.session if request.token else secrets.token_hex(16)
+    session = request.token.session if request.token else new_session_id(link)
     outcome = await _try_admission(link, request, session)
     give_up_at = time.monotonic() + request.max_wait_s
     try:
@@ -121,7 +127,7 @@ async def readmit(link: Link, token: ResumeToken, attempt: int = 0) -> Lease:
         lease_ms=link.lease_ms,
     )
     if isinstance(outcome, Code):
-        raise _refusal(link, outcome, "this session")
+        raise _refusal(link, outcome, "this session", token.session)
     return outcome
 
 
@@ -137,7 +143,7 @@ async def _try_admission(
         lease_ms=link.lease_ms,
         max_waiting=request.max_waiting,
         max_recordings=request.recording.max_recordings if request.recording else 0,
-        is_after_outage=link.is_after_outage,
+        is_after_outage=link.is_after_outage(),
         waiting_at=waiting_at,
     )
     if isinstance(outcome, Code):
@@ -177,7 +183,8 @@ def _record_of(request: SessionRequest) -> SessionRecord:
     )
 
 
-def _refusal(link: Link, code: Code, model: str) -> FleetError:
-    if code is Code.REDIS_UNAVAILABLE or (link.is_after_outage and code in _UNTRUSTED_AFTER_OUTAGE):
+def _refusal(link: Link, code: Code, model: str, session_id: str = "") -> FleetError:
+    is_untrusted = code in _UNTRUSTED_AFTER_OUTAGE and link.is_after_outage(session_id)
+    if code is Code.REDIS_UNAVAILABLE or is_untrusted:
         return RedisUnavailableError()
     return FleetError(code, _REFUSALS[code].format(model=excerpt(model)))

@@ -20,7 +20,10 @@ class RuntimeLimits:
 
     def __init__(self, connection: PipelinedConnection) -> None:
         self._connection = connection
-        self._key = connection.keys("limits")
+
+    @property
+    def _key(self) -> str:
+        return self._connection.keys("limits")
 
     async def read(self) -> dict[str, int]:
         stored = as_fields(await self._connection.command("HGETALL", self._key))

@@ -55,4 +55,5 @@ class WorkerRegistry:
         accepting."""
         channel = self._connection.keys("notifications", worker_id)
         message = notifications.pack(notifications.Notification.DRAIN)
-        await self._connection.command("PUBLISH", channel, message)
+        verb = "SPUBLISH" if self._connection.server.cluster else "PUBLISH"
+        await self._connection.command(verb, channel, message)

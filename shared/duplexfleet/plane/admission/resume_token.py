@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from typing import Self
 
 from duplexfleet.errors import Code, FleetError
 
@@ -17,15 +18,19 @@ def session_of_token(text: str) -> str:
 
 
 class ResumeToken:
-    """A session's id and a random secret. Without `text`, a new token is made.
+    """A session's id and a random secret.
 
     The session's record has only `digest`. That covers the dialect and the tenant too, so a token
     is good only on the same route and for the same tenant. Malformed text raises `FleetError`.
     """
 
-    def __init__(self, dialect: str, tenant: str, text: str | None = None) -> None:
-        self.text = f"{secrets.token_hex(16)}.{secrets.token_hex(16)}" if text is None else text
+    def __init__(self, dialect: str, tenant: str, text: str) -> None:
+        self.text = text
         self.session = session_of_token(self.text)
         if not self.session:
             raise FleetError(Code.INVALID_RESUME_TOKEN, INVALID_TOKEN_MESSAGE)
         self.digest = hashlib.sha256(f"{dialect} {self.text}{tenant}".encode()).hexdigest()
+
+    @classmethod
+    def new(cls, dialect: str, tenant: str, session_id: str) -> Self:
+        return cls(dialect, tenant, f"{session_id}.{secrets.token_hex(16)}")

@@ -13,9 +13,9 @@ from duplexfleet.plane.admission.status import LiveWorker, WorkerDetails, Worker
 from duplexfleet.plane.channel.lease import Lease, SessionRecord
 from duplexfleet.plane.channel.scripts import Owner
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
-from duplexfleet.plane.redis.scripts import Script
+from duplexfleet.plane.redis.scripts import Script, Updates
 
-ADMIT = Script("admission", "admit")
+ADMIT = Script("admission", "admit", Updates.REQUIRED)
 SET_PROTOCOL = Script("admission", "set_protocol")
 STOP_WAITING = Script("admission", "stop_waiting")
 ADVERTISE = Script("admission", "advertise")
@@ -105,7 +105,9 @@ def set_protocol(
     connection: PipelinedConnection, owner: Owner, lease: Lease, protocol: str
 ) -> None:
     """No input waits for this. If it is lost, `tail` shows our own names for the events."""
-    connection.post_script(SET_PROTOCOL, owner.process_id, lease.session_id, lease.fence, protocol)
+    connection.partition(lease.session_id).post_script(
+        SET_PROTOCOL, owner.process_id, lease.session_id, lease.fence, protocol
+    )
 
 
 async def stop_waiting(
@@ -194,4 +196,4 @@ async def check_model(
 
 async def kick(connection: PipelinedConnection, session: str, code: Code = Code.KICKED) -> bool:
     """Return whether the session was open."""
-    return bool(await connection.script(KICK, session, code.value))
+    return bool(await connection.partition(session).script(KICK, session, code.value))

@@ -104,10 +104,14 @@ class Endpoint(Generic[EventT]):
         await self._has_write_progress.wait()
 
     def on_heartbeat(self) -> None:
-        """Renew the lease now. If either stream has moved, also checkpoint, and report after."""
+        """Renew the lease, and take a checkpoint if either stream has moved.
+
+        The peer learns what that checkpoint frees at the next heartbeat, which saves a second sync.
+        """
         latest, outbox = self.writer.checkpoints.latest, self.writer.outbox
-        if (latest.read_seq, latest.wrote_seq) != (self.inbox.popped_seq, outbox.last_seq):
-            self.request_done_report()
+        has_moved = (latest.read_seq, latest.wrote_seq) != (self.inbox.popped_seq, outbox.last_seq)
+        if has_moved and self.writer.snapshot is not None:
+            self.request_checkpoint()
         self.request_sync()
 
     def on_entry(self, seq: int, entry: bytes) -> None:

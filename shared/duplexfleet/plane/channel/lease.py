@@ -109,5 +109,6 @@ class LeaseTracker:
 
     state: LeaseState
     renewed_at: float = field(default_factory=time.monotonic)
+    capacity_due_at: float = 0.0  # A sync from then on renews its slot or reservations too.
     trusts_peer_until: float = 0.0  # Until then, the peer is not reported as missing.
     peer_fence: int = 0  # The latest that Redis has told us.

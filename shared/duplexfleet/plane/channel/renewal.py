@@ -9,7 +9,8 @@ from duplexfleet.plane.channel.endpoint import Endpoint
 from duplexfleet.plane.channel.lease import LeaseState
 from duplexfleet.plane.channel.scripts import LeaseClaim, Owner, PeerReport, Reacquisition
 from duplexfleet.plane.channel.status import Ending
-from duplexfleet.plane.redis.connection import PipelinedConnection
+from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
+from duplexfleet.process.settings import PlaneSettings
 
 _HEARTBEATS_PER_LEASE = 3
 _MAX_HEARTBEAT_S = 1.0
@@ -17,6 +18,16 @@ _MAX_HEARTBEAT_S = 1.0
 # lease lapse interrupts our own renewals for two heartbeats at least. This value leaves a margin.
 _OUTAGE_HEARTBEATS = 1.8
 _PEER_GRACE_LEASES = 2
+# Slots and reservations last one lease period longer than the lease. When Redis stalls, all leases
+# lapse together. Without the margin, a new caller could then be admitted into the slot of a session
+# whose owner is about to reacquire it.
+_CAPACITY_LEASES = 2
+# On a cluster they are all on one primary, whose load must hardly grow with the calls in progress.
+# So there they are renewed only this often, and they last for `--outage-timeout` beyond that, since
+# no renewal gets past a partition that is away. Whichever side of a session outlives the other
+# frees them, so they are left to lapse only if both die.
+_CLUSTER_CAPACITY_EVERY_S = 15.0
+_MAX_CAPACITY_MS = 60_000  # The sets that hold them live no longer than this after a renewal.
 
 
 class LeaseRenewer:
@@ -27,13 +38,16 @@ class LeaseRenewer:
     move.
     """
 
-    def __init__(self, connection: PipelinedConnection, owner: Owner, lease_ttl_s: float) -> None:
+    def __init__(
+        self, connection: PipelinedConnection, owner: Owner, settings: PlaneSettings
+    ) -> None:
+        lease_ttl_s, self._outage_timeout_s = settings.lease_ttl_s, settings.outage_timeout_s
         self.lease_ms = round(lease_ttl_s * 1000)
         self.heartbeat_s = min(_MAX_HEARTBEAT_S, lease_ttl_s / _HEARTBEATS_PER_LEASE)
         self.may_renew: Callable[[], bool] = lambda: True
         self.slots = 0  # A worker reacquires no more sessions than this. A gateway leaves it at 0.
+        self.owner = owner
         self._connection = connection
-        self._owner = owner
 
     async def sync(self, endpoints: Sequence[Endpoint[Any]]) -> None:
         """Renew the leases, and learn what each peer has written and is done with."""
@@ -42,8 +56,21 @@ class LeaseRenewer:
         # A takeover may finish while this call is under way. The report then describes the session
         # as it was before, and is not used.
         were_taking_over = [endpoint.is_taking_over for endpoint in endpoints]
-        claims = map(_claim_of, endpoints)
-        reports = await scripts.sync(self._connection, self._owner, self.lease_ms, claims)
+        claims = list(map(_claim_of, endpoints))
+        now, trackers = time.monotonic(), [endpoint.lease_tracker for endpoint in endpoints]
+        every_s, capacity_ms = self._capacity_terms()
+        due = trackers if any(tracker.capacity_due_at <= now for tracker in trackers) else []
+        # This comes before the call, so that a request for another renewal meanwhile stands.
+        for tracker in due:
+            tracker.capacity_due_at = now + every_s
+        try:
+            reports = await scripts.sync(
+                self._connection, self.owner, self.lease_ms, capacity_ms if due else 0, claims
+            )
+        except RedisUnavailableError:
+            for tracker in due:
+                tracker.capacity_due_at = 0.0
+            raise
         for endpoint, was_taking_over, report in zip(
             endpoints, were_taking_over, reports, strict=True
         ):
@@ -69,7 +96,7 @@ class LeaseRenewer:
         with writer.pinned():
             outcome = await scripts.reacquire(
                 self._connection,
-                self._owner,
+                self.owner,
                 _claim_of(endpoint),
                 lease_ms=self.lease_ms,
                 slots=self.slots,
@@ -85,7 +112,16 @@ class LeaseRenewer:
             endpoint.status.end(Ending.LEASE_LOST)
         else:
             endpoint.lease_tracker.state = LeaseState.VALID
+            endpoint.lease_tracker.capacity_due_at = 0.0
             self._on_renewed(endpoint, was_invalid=True)
+
+    def _capacity_terms(self) -> tuple[float, int]:
+        """How often slots and reservations are renewed, and for how many milliseconds."""
+        margin_ms = _CAPACITY_LEASES * self.lease_ms
+        if not self._connection.server.cluster:
+            return 0.0, margin_ms
+        lasts_ms = round((_CLUSTER_CAPACITY_EVERY_S + self._outage_timeout_s) * 1000) + margin_ms
+        return _CLUSTER_CAPACITY_EVERY_S, min(lasts_ms, _MAX_CAPACITY_MS)
 
     def _on_renewed(self, endpoint: Endpoint[Any], was_invalid: bool) -> None:
         tracker, now = endpoint.lease_tracker, time.monotonic()

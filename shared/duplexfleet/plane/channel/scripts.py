@@ -1,17 +1,17 @@
-"""Typed calls of the scripts in `lua/`."""
+"""Typed calls of the scripts in `lua/`. All the sessions of one call are in one partition."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from duplexfleet.plane.channel.lease import Lease, SessionRecord, SideName
 from duplexfleet.plane.channel.writer import Write
 from duplexfleet.plane.redis.connection import Argument, PipelinedConnection
-from duplexfleet.plane.redis.scripts import Script
+from duplexfleet.plane.redis.scripts import Script, Updates
 
 APPEND = Script("channel", "append")
-SYNC = Script("channel", "sync")
-REACQUIRE = Script("channel", "reacquire")
+SYNC = Script("channel", "sync", Updates.IN_BACKGROUND)
+REACQUIRE = Script("channel", "reacquire", Updates.IN_BACKGROUND)
 LEAVE = Script("channel", "leave")
 
 
@@ -55,7 +55,7 @@ class WriteFailure(enum.StrEnum):
 
 
 async def append(
-    connection: PipelinedConnection, owner: Owner, writes: Iterable[tuple[Lease, Write]]
+    connection: PipelinedConnection, owner: Owner, writes: Sequence[tuple[Lease, Write]]
 ) -> dict[str, WriteFailure]:
     """Return why, for each session whose write was not stored."""
     args: list[Argument] = []
@@ -69,7 +69,7 @@ async def append(
         )
         args += (entry for _, entry in write.entries)
         args += _checkpoint_arguments(write)
-    rows = await connection.script(APPEND, *owner, *args)
+    rows = await connection.partition(writes[0][0].session_id).script(APPEND, *owner, *args)
     return {session.decode(): WriteFailure(failure.decode()) for session, failure in rows}
 
 
@@ -85,11 +85,17 @@ def _checkpoint_arguments(write: Write) -> Sequence[Argument]:
 
 
 async def sync(
-    connection: PipelinedConnection, owner: Owner, lease_ms: int, claims: Iterable[LeaseClaim]
+    connection: PipelinedConnection,
+    owner: Owner,
+    lease_ms: int,
+    capacity_ms: int,
+    claims: Sequence[LeaseClaim],
 ) -> list[PeerReport | None]:
     """Return a report for each claim, or None where the lease was not renewed."""
     args = (word for claim in claims for word in claim)
-    rows = await connection.script(SYNC, *owner, lease_ms, *args)
+    rows = await connection.partition(claims[0].session).script(
+        SYNC, *owner, lease_ms, capacity_ms, *args
+    )
     return [
         PeerReport(row[0].decode(), row[1], row[2], row[3], row[4].decode()) if row else None
         for row in rows
@@ -110,7 +116,9 @@ async def reacquire(
     """A worker gives its `slots`, and a gateway the session's `record`."""
     fields = record.fields() if record else []
     args = *owner, lease_ms, slots, *claim, base_seq, base_generation, *fields
-    return Reacquisition((await connection.script(REACQUIRE, *args)).decode())
+    return Reacquisition(
+        (await connection.partition(claim.session).script(REACQUIRE, *args)).decode()
+    )
 
 
 async def leave(
@@ -123,4 +131,4 @@ async def leave(
     error_code: str = "",
 ) -> None:
     args = *owner, lease.session_id, lease.fence, int(closes), retention_ms, error_code
-    await connection.script(LEAVE, *args)
+    await connection.partition(lease.session_id).script(LEAVE, *args)

@@ -8,6 +8,7 @@ from duplexfleet.errors import Code
 from duplexfleet.events import Error
 
 _TERMINATIONS: dict[str, str] = {
+    Code.AT_CAPACITY: "others filled the session's limit while it could not be renewed",
     Code.KICKED: "an operator has ended the session",
     Code.PREEMPTED: "the job's slot was needed for a live caller",
     Code.REDIS_UNAVAILABLE: "Redis has too little memory left for this session's data",

@@ -29,6 +29,7 @@ class Handover:
         self._link = link
         self._endpoint = endpoint
         self._lease = endpoint.lease
+        self._reads = link.reads.partition(endpoint.lease.session_id)
 
     @property
     def is_taking_over(self) -> bool:
@@ -64,11 +65,11 @@ class Handover:
             raise self._fail()  # Redis has lost the checkpoint.
         names = [name.decode() for name in location.field_names]
         names = [name for name in names if generation_of(name) <= location.generation]
-        key = self._link.keys(f"{self._link.side.name}_checkpoint", self._lease.session_id)
+        key = self._reads.keys(f"{self._link.side.name}_checkpoint", self._lease.session_id)
         values = []
         for start in range(0, len(names), _ITEMS_PER_READ):
             batch = names[start : start + _ITEMS_PER_READ]
-            values += await self._link.reads.command("HMGET", key, *batch)
+            values += await self._reads.command("HMGET", key, *batch)
         if None in values:
             raise self._fail()  # The last owner is alive, and has committed a newer checkpoint.
         commit = CheckpointCommit(
@@ -122,11 +123,11 @@ class Handover:
 
     async def _read_own_stream(self, after_seq: int, last_seq: int) -> list[NumberedEntry]:
         """Return the unbroken run of entries that ends with `last_seq`."""
-        key = self._link.keys(self._link.side.writes, self._lease.session_id)
+        key = self._reads.keys(self._link.side.writes, self._lease.session_id)
         entries: list[NumberedEntry] = []
         while after_seq < last_seq:
             span = after_seq + 1, "+", "COUNT", _ITEMS_PER_READ
-            if not (found := await self._link.reads.command("XRANGE", key, *span)):
+            if not (found := await self._reads.command("XRANGE", key, *span)):
                 raise self._fail()
             for entry_id, (_, entry) in found:
                 seq = int(entry_id.partition(b"-")[0])

@@ -71,7 +71,11 @@ async def expire_worker(
 async def peek_checkpoint(
     connection: PipelinedConnection, session: str, *, token_digest: str, part: str
 ) -> CheckpointPreview | None:
-    if not (reply := await connection.script(PEEK_CHECKPOINT, session, token_digest, part)):
+    if not (
+        reply := await connection.partition(session).script(
+            PEEK_CHECKPOINT, session, token_digest, part
+        )
+    ):
         return None
     return CheckpointPreview({part_of(name.decode()) for name in reply[0]}, reply[1])
 
@@ -86,14 +90,18 @@ async def choose_successor(
     is_stopping: bool = False,
 ) -> SuccessorSearch:
     args = *owner, lease.session_id, lease.fence, gateway_received_seq
-    reply = await connection.script(CHOOSE_SUCCESSOR, *args, int(only_make_room), int(is_stopping))
+    reply = await connection.partition(lease.session_id).script(
+        CHOOSE_SUCCESSOR, *args, int(only_make_room), int(is_stopping)
+    )
     return SuccessorSearch(reply.decode())
 
 
 async def locate_checkpoint(
     connection: PipelinedConnection, owner: Owner, lease: Lease
 ) -> CheckpointLocation | None:
-    reply = await connection.script(LOCATE_CHECKPOINT, *owner, lease.session_id, lease.fence)
+    reply = await connection.partition(lease.session_id).script(
+        LOCATE_CHECKPOINT, *owner, lease.session_id, lease.fence
+    )
     return CheckpointLocation(*reply) if reply else None
 
 
@@ -106,11 +114,13 @@ async def take_ownership(
     only_if_worker_lost: bool,
 ) -> bool:
     args = owner.process_id, lease.session_id, lease.fence, generation, int(only_if_worker_lost)
-    return bool(await connection.script(TAKE_OWNERSHIP, *args))
+    return bool(await connection.partition(lease.session_id).script(TAKE_OWNERSHIP, *args))
 
 
 async def end_probation(connection: PipelinedConnection, owner: Owner, lease: Lease) -> None:
-    await connection.script(END_PROBATION, owner.process_id, lease.session_id, lease.fence)
+    await connection.partition(lease.session_id).script(
+        END_PROBATION, owner.process_id, lease.session_id, lease.fence
+    )
 
 
 async def resume(
@@ -125,7 +135,7 @@ async def resume(
 ) -> Lease | Code:
     """Return the lease on the gateway's side, or why it was refused."""
     args = owner.process_id, session, token_digest, request_id, attempt, lease_ms
-    match reply := await connection.script(RESUME, *args):
+    match reply := await connection.partition(session).script(RESUME, *args):
         case [b"resumed", fence, fields]:
             return Lease(session, fence, is_takeover=True, record=SessionRecord.of(fields))
     return Code(reply[0].decode())

@@ -1,6 +1,7 @@
 """The fleet's sessions, as an operator sees them."""
 
 import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Literal
 
@@ -72,7 +73,6 @@ class SessionDirectory:
 
     def __init__(self, connection: PipelinedConnection) -> None:
         self._connection = connection
-        self._keys = connection.keys
 
     async def read(self, session_id: str) -> SessionInfo | None:
         if not _ID.fullmatch(session_id):
@@ -80,13 +80,20 @@ class SessionDirectory:
         return next(iter(await self.read_many([session_id])), None)
 
     async def read_many(self, ids: list[str]) -> list[SessionInfo]:
+        """Those that Redis has, in the order of `ids`."""
+        by_tag = defaultdict(list)
+        for session_id in ids:
+            by_tag[self._connection.partition(session_id).tag].append(session_id)
+        found = {s.id: s for some in by_tag.values() for s in await self._read_partition(some)}
+        return [found[session_id] for session_id in ids if session_id in found]
+
+    async def _read_partition(self, ids: list[str]) -> list[SessionInfo]:
+        partition = self._connection.partition(ids[0])
         # The clock is read before the sessions. The other way round, a lease that was renewed in
         # between could look lapsed.
-        seconds, microseconds = await self._connection.command("TIME")
+        seconds, microseconds = await partition.command("TIME")
         now_ms = int(seconds) * 1000 + int(microseconds) // 1000
-        replies = await self._connection.commands(
-            ("HGETALL", self._keys("session", id_)) for id_ in ids
-        )
+        replies = await partition.commands(("HGETALL", partition.keys("session", i)) for i in ids)
         return [
             _info(session_id, as_fields(reply), now_ms)
             for session_id, reply in zip(ids, replies, strict=True)
@@ -106,7 +113,8 @@ class SessionDirectory:
 
     async def ids_of_key(self, key_id: str) -> list[str]:
         """The open sessions of one API key, without its jobs and its callers in line."""
-        sets = self._keys("key_reservations", key_id), self._keys("fleet_reservations")
+        keys = self._connection.keys
+        sets = keys("key_reservations", key_id), keys("fleet_reservations")
         return [member.decode() for member in await self._connection.command("ZINTER", 2, *sets)]
 
     async def kick(self, session_id: str) -> bool:
@@ -118,7 +126,7 @@ class SessionDirectory:
         cursor = b"0"
         while True:
             cursor, scored = await self._connection.command(
-                "ZSCAN", self._keys(index), cursor, "COUNT", _PAGE_SESSIONS
+                "ZSCAN", self._connection.keys(index), cursor, "COUNT", _PAGE_SESSIONS
             )
             yield [member.decode() for member in scored[::2]]
             if cursor == b"0":

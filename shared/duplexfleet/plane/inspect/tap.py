@@ -59,7 +59,7 @@ class StreamTap:
     """
 
     def __init__(self, connection: PipelinedConnection, session_id: str) -> None:
-        self._connection = connection
+        self._connection = connection.partition(session_id)
         self._session_id = session_id
         self._assemblers = {way: EventAssembler(way) for way in _DIRECTION_OF_WRITER.values()}
         self._last_recording_id = b"0-0"

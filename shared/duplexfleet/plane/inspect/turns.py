@@ -18,10 +18,13 @@ _decode = msgspec.msgpack.Decoder(Turn).decode
 def store_turn(connection: PipelinedConnection, session_id: str, turn: Turn) -> None:
     """No call waits for its timings to be stored, so a turn that ends in an outage is lost."""
     stored = _HEADER + msgspec.msgpack.encode(turn)
-    connection.post_script(STORE_TURN, session_id, turn.response, stored, MAX_TURNS)
+    connection.partition(session_id).post_script(
+        STORE_TURN, session_id, turn.response, stored, MAX_TURNS
+    )
 
 
 async def read_turns(connection: PipelinedConnection, session_id: str) -> list[Turn]:
     """The newest `MAX_TURNS`, by their responses' numbers. One in a later format is left out."""
-    members = await connection.command("ZRANGE", connection.keys("turns", session_id), 0, -1)
+    partition = connection.partition(session_id)
+    members = await partition.command("ZRANGE", partition.keys("turns", session_id), 0, -1)
     return [_decode(member[1:]) for member in members if member.startswith(_HEADER)]

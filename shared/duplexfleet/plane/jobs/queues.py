@@ -14,12 +14,13 @@ from datetime import UTC
 from typing import Any
 
 from arq import ArqRedis, Retry, Worker, cron, func
+from arq.constants import abort_jobs_ss
 from arq.jobs import Job as ArqJob
+from redis.asyncio.client import Pipeline
 
 from duplexfleet import json
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
-from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S, RedisServer
-from duplexfleet.process.settings import RedisSettings
+from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S
 from duplexfleet.process.tasks import first_of, wait_up_to
 
 RunAttempt = Callable[[str, int], Awaitable[None]]  # Given a job's id and its attempt's number.
@@ -46,7 +47,19 @@ def _serialize(payload: dict[str, Any]) -> bytes:
 SERIALIZERS: dict[str, Any] = {"job_serializer": _serialize, "job_deserializer": json.decode}
 
 
+class _ArqTransaction(Pipeline):
+    def zrem(self, name: Any, *values: Any) -> Any:
+        """Leave out arq's set of jobs to abort. We never add to it, and its name has no hash tag,
+        so a cluster would refuse the whole transaction."""
+        return self if name == abort_jobs_ss else super().zrem(name, *values)
+
+
 class _ArqClient(ArqRedis):
+    def pipeline(self, transaction: bool = True, shard_hint: str | None = None) -> Pipeline:
+        return _ArqTransaction(
+            self.connection_pool, self.response_callbacks, transaction, shard_hint
+        )
+
     async def enqueue_job(self, function: str, *args: Any, **options: Any) -> ArqJob | None:
         """Queue a periodic task, and let its keys expire. Only arq's cron calls this.
 
@@ -70,19 +83,16 @@ class JobQueues:
     `lengths` has the number of jobs in each queue, as of the last poll.
     """
 
-    def __init__(
-        self, settings: RedisSettings, connection: PipelinedConnection, stopping: asyncio.Event
-    ) -> None:
+    def __init__(self, connection: PipelinedConnection, stopping: asyncio.Event) -> None:
         self.lengths: dict[str, int] = {}
         self.is_connected = False
         self._connection = connection
         self._stopping = stopping
-        self._server = RedisServer(settings.redis_address)
         self._known_switches = connection.server.switches
         self._reconnects_until = 0.0
         self._retirements: dict[str, asyncio.Event] = {}  # For each queue that has a worker.
         self._running: Counter[str] = Counter()  # The calls of `run`, by queue.
-        self._client = _ArqClient(self._server.pool(_MAX_CONNECTIONS), **SERIALIZERS)
+        self._client = _ArqClient(connection.server.pool(_MAX_CONNECTIONS), **SERIALIZERS)
 
     async def serve(
         self, run: RunAttempt, concurrency: int, periodic_tasks: Mapping[str, PeriodicTask]
@@ -110,7 +120,6 @@ class JobQueues:
                     await wait_up_to(self._stopping, _POLL_S)
         finally:
             await self._client.connection_pool.disconnect()
-            await self._server.close()
 
     async def _follow_primary(self) -> None:
         """arq would go on polling an old primary, and it hides the errors of its writes there.

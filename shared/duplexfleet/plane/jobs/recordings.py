@@ -34,8 +34,8 @@ class RecordingExports(RecordingStore):
         )
 
     async def mark_archived(self, session: str) -> None:
-        connection = self._connection
+        connection, partition = self._connection, self._connection.partition(session)
         # The mark must outlast the recording, or the recording would be written again.
-        left_ms = max(await connection.command("PTTL", connection.keys("recording", session)), 0)
+        left_ms = max(await partition.command("PTTL", partition.keys("recording", session)), 0)
         mark = connection.keys("exported", session)
         await connection.command("SET", mark, "written", "PX", left_ms + _WRITTEN_MARGIN_MS)

@@ -23,6 +23,7 @@ from duplexfleet.plane.jobs.writers import JobClaim, JobDraft, JobLostError, Sto
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
 from duplexfleet.plane.redis.keys import Keys
 from duplexfleet.plane.redis.server import RedisServer
+from duplexfleet.plane.redis.startup import checked
 from duplexfleet.plane.tenants.credentials import Caller
 from duplexfleet.process.settings import RedisSettings
 from duplexfleet.process.tasks import running
@@ -39,14 +40,13 @@ class JobStore:
     """
 
     def __init__(self, settings: RedisSettings) -> None:
-        self._settings = settings
         self._server = RedisServer(settings.redis_address, needs_primary=True)
         self._connection = PipelinedConnection(self._server, Keys(settings.redis_prefix))
         self.recordings = RecordingExports(self._connection)
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
-        async with self._server.following_sentinel(), running(self._connection.run()):
+        async with checked(self._server), running(self._connection.run()):
             yield self
 
     @contextlib.asynccontextmanager
@@ -138,7 +138,7 @@ class JobStore:
 
     def queues(self, stopping: asyncio.Event) -> JobQueues:
         """For a runner: the queues from which it gets jobs, until `stopping` is set."""
-        return JobQueues(self._settings, self._connection, stopping)
+        return JobQueues(self._connection, stopping)
 
     def claim(self, job_id: str) -> JobClaim:
         """For a runner: a claim on the job, which is not in force until it is taken."""

@@ -1,58 +1,36 @@
-"""One Redis connection that any number of tasks can share."""
+"""A connection to the fleet's Redis that any number of tasks can share."""
 
 import asyncio
 import contextlib
+import copy
 import logging
-import re
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Self
 
 import hiredis
-from redis.exceptions import NoPermissionError, NoScriptError, ReadOnlyError, ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
-from duplexfleet.errors import Code, FleetError
-from duplexfleet.plane.redis.keys import Keys
-from duplexfleet.plane.redis.scripts import Script
-from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S, RedisServer
-from duplexfleet.plane.redis.startup import check_server
+from duplexfleet.plane.redis.cluster import Address
+from duplexfleet.plane.redis.errors import RedisUnavailableError
+from duplexfleet.plane.redis.keys import CONTROL, Keys, partition_of
+from duplexfleet.plane.redis.pipeline import Pipeline
+from duplexfleet.plane.redis.protocol import SlotUnavailableError
+from duplexfleet.plane.redis.remote_calls import RemoteCalls
+from duplexfleet.plane.redis.scripts import Argument, Script
+from duplexfleet.plane.redis.server import RedisServer
+from duplexfleet.plane.redis.startup import checked
 from duplexfleet.process.settings import RedisSettings
-from duplexfleet.process.tasks import running
+from duplexfleet.process.tasks import Spawner, running
+
+__all__ = [
+    "Argument",
+    "PipelinedConnection",
+    "RedisUnavailableError",
+    "as_fields",
+    "open_connection",
+]
 
 log = logging.getLogger(__name__)
-
-Argument = bytes | str | int
-_Command = tuple[bytes, asyncio.Future[Any]]
-
-_LOW_PRIORITY_PER_PIPELINE = 64
-
-# Redis reports an ACL's refusal inside a script as the script's own error, in one of these ways.
-_ACL_ERROR = re.compile("The user executing the script|ACL failure in script")
-
-
-class RedisUnavailableError(FleetError):
-    """Redis did not answer, or answered with an error. `__cause__` tells which."""
-
-    def __init__(self, message: str = "the fleet cannot reach Redis; try again shortly") -> None:
-        super().__init__(Code.REDIS_UNAVAILABLE, message)
-
-    @property
-    def refusal(self) -> str | None:
-        """Redis's own words, if it answered with an error rather than not at all."""
-        return str(self.__cause__) if isinstance(self.__cause__, ResponseError) else None
-
-    @property
-    def is_about_access(self) -> bool:
-        """Whether an ACL forbids the command."""
-        is_in_script = bool(_ACL_ERROR.search(self.refusal or ""))
-        return is_in_script or isinstance(self.__cause__, NoPermissionError)
-
-    @property
-    def is_about_data(self) -> bool:
-        """Whether the command failed on the keys that it touched, so that waiting cannot help."""
-        refusal = self.refusal or ""
-        is_script_error = type(self.__cause__) is ResponseError and "@user_script" in refusal
-        return "WRONGTYPE" in refusal or (is_script_error and not self.is_about_access)
 
 
 def as_fields(flat: Iterable[bytes]) -> dict[str, str]:
@@ -62,136 +40,119 @@ def as_fields(flat: Iterable[bytes]) -> dict[str, str]:
 
 
 class PipelinedConnection:
-    """Sends all waiting commands as one pipeline, and gives each caller its own reply.
+    """Runs commands and scripts on control's keys or, through `partition`, on a session's.
 
-    It owns one connection, which only `run` touches. A caller that is cancelled abandons its future
-    and nothing else, so its reply can never be taken for another caller's.
+    While `run` runs, it owns a `Pipeline` to each primary that it has needed. Without a cluster
+    that is one, and control and all sessions are one shard, whose tag is empty. The views that
+    `partition`, `shard` and `low_priority` return share those pipelines, and are not to be run.
 
-    A command that Redis refuses, or does not answer within `TIMEOUT_S`, raises
-    `RedisUnavailableError`, and may or may not have run. A pipeline is also sent a second time if
-    its connection turns out to have been cut. So every command must be safe to repeat.
+    A command that Redis refuses, or does not answer in time, raises `RedisUnavailableError`, and
+    may or may not have run. It may also run twice. So every command must be safe to repeat.
     """
 
     def __init__(self, server: RedisServer, keys: Keys) -> None:
         self.server = server
-        self.keys = keys
-        self._connection = server.connection()
-        self._known_switches = server.switches
-        self._waiting: deque[_Command] = deque()
-        self._waiting_behind: deque[_Command] = deque()  # `LowPriorityConnection` adds to this.
-        self._has_commands = asyncio.Event()
-        self._last_failure: str | None = None
+        self._fleet_keys = keys
+        self._tag = CONTROL
+        self._is_low_priority = False
+        self._tasks = Spawner()
+        self._pipelines: dict[Address | None, Pipeline] = {}
+        self._remote_calls = RemoteCalls(self, self._tasks)
+        self._failing_tags: set[str] = set()
+
+    @property
+    def tag(self) -> str:
+        """It is right only once the server has been checked, which shows if it is a cluster."""
+        return self._tag if self.server.cluster else ""
+
+    @property
+    def keys(self) -> Keys:
+        return self._fleet_keys.tagged(self.tag)
+
+    def partition(self, session_id: str) -> Self:
+        return self.shard(partition_of(session_id)) if self.server.cluster else self
+
+    def shard(self, tag: str) -> Self:
+        view = copy.copy(self)
+        view._tag = tag
+        return view
+
+    def low_priority(self) -> Self:
+        """Its commands go in order, behind the others, so that even many hardly delay those."""
+        view = copy.copy(self)
+        view._is_low_priority = True
+        return view
+
+    async def run(self) -> None:
+        await self._tasks.run()
 
     async def script(self, script: Script, *args: Argument) -> Any:
-        reply = await self._submit("EVALSHA", script.sha, 0, self.keys.prefix, *args)
-        if isinstance(reply, NoScriptError):
-            reply = await self._submit("EVAL", script.source, 0, self.keys.prefix, *args)
-        return self._checked(reply)
+        if not (script.spans_shards and self.server.cluster):
+            return await self.evaluate(script, args)
+        return await self._remote_calls.run_script(self, script, args, script.updates)
 
     def post_script(self, script: Script, *args: Argument) -> None:
         """Have a script run before any later command, and ignore its reply, even an error."""
-        self._submit("EVAL", script.source, 0, self.keys.prefix, *args).cancel()
+        assert not script.spans_shards
+        self._submit(("EVAL", script.source, *self._script_keys(), *args)).cancel()
 
     async def command(self, *args: Argument) -> Any:
-        return self._checked(await self._submit(*args))
+        return self._checked(await self._send(args))
 
     async def commands(self, commands: Iterable[tuple[Argument, ...]]) -> list[Any]:
         """Send several together, without the cost of a task for each."""
-        replies = [self._submit(*args) for args in commands]
+        replies = [self._submit(args) for args in commands]
         return [self._checked(await reply) for reply in replies]
 
-    def _submit(self, *args: Argument) -> asyncio.Future[Any]:
-        reply = asyncio.get_running_loop().create_future()
-        command = hiredis.pack_command(args)  # type: ignore[arg-type]  # Its stub takes 1-tuples.
-        self._waiting.append((command, reply))
-        self._has_commands.set()
+    async def evaluate(self, script: Script, args: Sequence[Argument]) -> Any:
+        """Run a script once, on this shard alone. Others use `script`."""
+        reply = await self._send(("EVALSHA", script.sha, *self._script_keys(), *args))
+        if isinstance(reply, NoScriptError):
+            reply = await self._send(("EVAL", script.source, *self._script_keys(), *args))
+        return self._checked(reply)
+
+    def _script_keys(self) -> tuple[Argument, ...]:
+        """The keys that a script declares, after their count, and then its first argument.
+
+        On a cluster it declares one key that never exists. While a slot moves, a node refuses any
+        command for a key that it lacks. So a script never starts on a shard whose keys are split
+        between two nodes, where it could fail half done.
+        """
+        keys = self.keys
+        return (1, keys("slot"), keys.prefix) if self.server.cluster else (0, keys.prefix)
+
+    async def _send(self, args: tuple[Argument, ...]) -> Any:
+        reply = await self._submit(args)
+        if isinstance(reply, SlotUnavailableError) and (cluster := self.server.cluster):
+            is_redirected = cluster.follow_redirection(str(reply), cluster.owner(self._tag))
+            return await self._submit(args) if is_redirected else reply
         return reply
+
+    def _submit(self, args: tuple[Argument, ...]) -> asyncio.Future[Any]:
+        address = self.server.cluster.owner(self._tag) if self.server.cluster else None
+        if (pipeline := self._pipelines.get(address)) is None:
+            pipeline = self._pipelines[address] = Pipeline(self.server, address)
+            self._tasks.spawn(pipeline.run)
+        command = hiredis.pack_command(args)  # type: ignore[arg-type]  # Its stub takes 1-tuples.
+        return pipeline.submit(command, self._is_low_priority)
 
     def _checked(self, reply: Any) -> Any:
         if not isinstance(reply, Exception):
-            self._last_failure = None
+            self._failing_tags.discard(self._tag)
             return reply
-        if self._last_failure is None:  # An outage is logged once, not for each command.
-            self._last_failure = str(reply) or "no answer in time"
-            log.warning("Redis failed: %s", self._last_failure)
+        if (cluster := self.server.cluster) and not isinstance(reply, ResponseError):
+            cluster.on_failure(cluster.owner(self._tag))
+        if self._tag not in self._failing_tags:  # An outage is logged once, not for each command.
+            self._failing_tags.add(self._tag)
+            where = f" for {{{self._tag}}}" if cluster else ""
+            log.warning("Redis failed%s: %s", where, str(reply) or "no answer in time")
         raise RedisUnavailableError from reply
-
-    async def run(self) -> None:
-        try:
-            while True:
-                await self._has_commands.wait()
-                self._has_commands.clear()
-                batch = self._take_batch()
-                replies = await self._round_trip([command for command, _ in batch])
-                for (_, future), reply in zip(batch, replies, strict=True):
-                    if not future.done():
-                        future.set_result(reply)
-        finally:
-            await self._connection.disconnect(nowait=True)
-
-    def _take_batch(self) -> list[_Command]:
-        batch, behind = list(self._waiting), self._waiting_behind
-        self._waiting.clear()
-        # While Redis is away every command is taken, so that none waits for several time-outs.
-        limit = _LOW_PRIORITY_PER_PIPELINE if self._connection.is_connected else len(behind)
-        batch += [behind.popleft() for _ in range(min(limit, len(behind)))]
-        if behind:
-            self._has_commands.set()
-        return batch
-
-    async def _round_trip(self, commands: list[bytes]) -> list[Any]:
-        while True:
-            if self._known_switches != self.server.switches:
-                self._known_switches = self.server.switches
-                await self._connection.disconnect(nowait=True)
-            was_connected = self._connection.is_connected
-            try:
-                async with asyncio.timeout(TIMEOUT_S):
-                    if not was_connected:
-                        await self.server.connect(self._connection)
-                    await self._connection.send_packed_command(commands, check_health=False)
-                    return [await self._read_reply() for _ in commands]
-            except FAILURES as error:
-                await self._connection.disconnect(nowait=True)
-                is_first_to_know = was_connected and self._known_switches == self.server.switches
-                if isinstance(error, ReadOnlyError) and is_first_to_know:
-                    self.server.switch_primary()
-                # An old connection may have been cut while it was idle, so a new one is tried. If a
-                # new one fails, or any one times out, Redis itself is the trouble.
-                if not was_connected or isinstance(error, TimeoutError):
-                    return [error] * len(commands)
-
-    async def _read_reply(self) -> Any:
-        try:
-            return await self._connection.read_response()
-        except ReadOnlyError:
-            raise  # The server is a replica now: connect again to find the primary.
-        except ResponseError as error:
-            return error
-
-
-class LowPriorityConnection(PipelinedConnection):
-    """Sends its commands in order over another connection, behind that one's own.
-
-    Only a few go into each pipeline, so any number of them hardly delays the others. It owns
-    nothing, and is not to be run.
-    """
-
-    def __init__(self, carrier: PipelinedConnection) -> None:
-        self.server, self.keys = carrier.server, carrier.keys
-        self._carrier = carrier
-        self._waiting, self._has_commands = carrier._waiting_behind, carrier._has_commands
-
-    def _checked(self, reply: Any) -> Any:
-        return self._carrier._checked(reply)
 
 
 @contextlib.asynccontextmanager
 async def open_connection(settings: RedisSettings) -> AsyncIterator[PipelinedConnection]:
     """One connection, for as long as the block runs. Raises `SetupError` if Redis is unusable."""
-    server = RedisServer(settings.redis_address)
-    async with server.following_sentinel():
-        await check_server(server)
+    async with checked(RedisServer(settings.redis_address)) as server:
         connection = PipelinedConnection(server, Keys(settings.redis_prefix))
         async with running(connection.run()):
             yield connection

@@ -8,6 +8,13 @@ from enum import StrEnum
 
 VERSION = 1
 
+# On a cluster, every name has a hash tag. The keys that all sessions share have CONTROL. A
+# session's own keys have that of its partition, which is the start of its id.
+CONTROL = "control"
+PARTITION_CHARS = 3
+PARTITIONS = tuple(f"{number:0{PARTITION_CHARS}x}" for number in range(16**PARTITION_CHARS))
+_PARTITION_SET = frozenset(PARTITIONS)
+
 # Python asks for `keys("session", id)`, and Lua for `session_key(id)`.
 LAYOUT = {
     "workers": "workers",
@@ -46,6 +53,7 @@ LAYOUT = {
     "turns": "session:{}:turns",
     "notifications": "doorbell:{}",
     "probe": "probe",
+    "slot": "slot",
     "jobs": "jobs",
     "tenant_jobs": "tenant:{}:jobs",
     "job": "job:{}",
@@ -88,11 +96,24 @@ class SideField(StrEnum):
     STREAM_BASE = "_base"  # The entry after which its stream starts, if it was written again.
 
 
-class Keys:
-    """Makes the key names of one fleet."""
+def partition_of(session_id: str) -> str:
+    """An id that is not one of ours, as a client may send, gets a partition too."""
+    tag = session_id[:PARTITION_CHARS]
+    return tag if tag in _PARTITION_SET else PARTITIONS[0]
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = f"{prefix}:v{VERSION}:"
+
+class Keys:
+    """Makes the key names of one fleet or, with a `tag`, of one of its shards."""
+
+    def __init__(self, prefix: str, tag: str = "") -> None:
+        self.prefix = f"{prefix}:v{VERSION}:" + (f"{{{tag}}}:" if tag else "")
+        self._fleet_prefix = prefix
+        self._tagged: dict[str, Keys] = {}
 
     def __call__(self, name: str, identifier: str = "") -> str:
         return self.prefix + LAYOUT[name].format(identifier)
+
+    def tagged(self, tag: str) -> "Keys":
+        if tag not in self._tagged:
+            self._tagged[tag] = Keys(self._fleet_prefix, tag)
+        return self._tagged[tag]

@@ -9,6 +9,9 @@ That puts `redis/lua/lib/clock.lua` before it. Two more sources are made from Py
 stored name is written once: `keys` (see `keys.LAYOUT`) and `constants`. `make lint` checks every
 file against its includes, with luacheck.
 
+A script that needs keys of both control and a partition gets them through `redis/shards`, and its
+text becomes the function that `run_on_shard` runs.
+
 Redis defines a script's functions anew at every call. The libraries are small for that reason, and
 `append`, which runs for every frame, includes few of them.
 
@@ -17,15 +20,26 @@ keeps a session alive or frees memory starts with `#!lua flags=allow-oom`, so th
 it. `redis/lua/lib/memory.lua` says what keeps Redis from filling.
 """
 
+import enum
 import hashlib
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import NamedTuple
 
-from duplexfleet.plane.redis.keys import LAYOUT, SessionField, SideField
+from duplexfleet.plane.redis.keys import CONTROL, LAYOUT, PARTITION_CHARS, SessionField, SideField
 from duplexfleet.plane.redis.notifications import Notification
 
 INCLUDE = "--#include "
+
+Argument = bytes | str | int
+
+
+class Updates(enum.Enum):
+    """On a cluster: what a script's caller waits for, of its updates for other shards."""
+
+    REQUIRED = enum.auto()  # All of them. If one fails, so does the call, and it is not retried.
+    TRIED_FIRST = enum.auto()  # One attempt. If that fails, they are retried in the background.
+    IN_BACKGROUND = enum.auto()  # None. The script must go on while the other shards are away.
 
 
 class Include(NamedTuple):
@@ -45,6 +59,8 @@ def _key_function(key: str) -> str:
 
 
 _CONSTANTS: dict[str, int | str] = {
+    "CONTROL": CONTROL,
+    "PARTITION_CHARS": PARTITION_CHARS,
     **{notification.name: notification.value for notification in Notification},
     **{f"{field.name}_FIELD": field.value for field in SessionField},
     **{f"{field.name}_SUFFIX": field.value for field in SideField},
@@ -76,9 +92,14 @@ def _with_includes(text: str) -> Iterator[str]:
 class Script:
     """The script `FOLDER/lua/NAME.lua`, behind one copy of everything that it includes."""
 
-    def __init__(self, folder: str, name: str) -> None:
+    def __init__(self, folder: str, name: str, updates: Updates = Updates.TRIED_FIRST) -> None:
         text = _read(folder, name)
         # Redis looks for the flags only on the first line.
         flags = text[: text.index("\n") + 1] if text.startswith("#!") else ""
-        self.source = flags + "\n".join(dict.fromkeys(_with_includes(text.removeprefix(flags))))
+        *libraries, body = dict.fromkeys(_with_includes(text.removeprefix(flags)))
+        self.updates = updates
+        self.spans_shards = _read("redis", "lib/shards") in libraries
+        if self.spans_shards:
+            body = f"return run_on_shard(function()\n{body}end)"
+        self.source = flags + "\n".join([*libraries, body])
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()

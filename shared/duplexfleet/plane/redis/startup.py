@@ -1,8 +1,12 @@
 """The checks with which a process or a command refuses a Redis that the fleet cannot run on."""
 
 import asyncio
+import contextlib
+import itertools
 import time
+from collections.abc import AsyncIterator
 
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError
 
 from duplexfleet.errors import SetupError
@@ -20,14 +24,20 @@ class RedisUnreachableError(SetupError):
     """Redis does not answer at this address, though it may later."""
 
 
-async def check_server(server: RedisServer) -> None:
-    """Raise `SetupError` unless Redis answers and is of a kind that the fleet supports."""
-    info = await _wait_for_info(server)
-    if info.get("cluster_enabled") == "1":
-        raise SetupError(
-            f"Redis at {server.address} is a Cluster, which cannot run the fleet's scripts: "
-            "use a standalone Redis or Sentinel"
-        )
+@contextlib.asynccontextmanager
+async def checked(server: RedisServer) -> AsyncIterator[RedisServer]:
+    """Follow the server's primaries while the block runs, and then close it.
+
+    Raises `SetupError` unless Redis answers and is of a kind that the fleet supports.
+    """
+    async with contextlib.aclosing(server):
+        await _check_server(server)
+        async with server.following_primaries():
+            yield server
+
+
+async def _check_server(server: RedisServer) -> None:
+    info, connection = await _wait_for_info(server)
     if info.get("redis_mode", info.get("server_mode")) == "sentinel":
         raise SetupError(
             f"{server.address} is a Sentinel: give it as redis+sentinel://HOST:PORT/SERVICE"
@@ -35,24 +45,30 @@ async def check_server(server: RedisServer) -> None:
     version = info["redis_version"]
     if tuple(map(int, version.split(".")[:2])) < _MIN_VERSION:
         raise SetupError(f"Redis at {server.address} is {version}: upgrade it to 7.0 or later")
+    if info.get("cluster_enabled") == "1":
+        await server.join_cluster(connection)
+    elif server.seeds:
+        raise SetupError(f"Redis at {server.address} is no cluster: give it as redis://HOST:PORT")
 
 
-async def _wait_for_info(server: RedisServer) -> dict[str, str]:
+async def _wait_for_info(server: RedisServer) -> tuple[dict[str, str], AbstractConnection]:
+    """Also return the connection that got it, which is closed. Each seed is tried at least once."""
     give_up_at = time.monotonic() + _STARTUP_WAIT_S
+    seeds, attempts = itertools.cycle(server.seeds), 0
     while True:
-        connection = server.connection()
+        connection, attempts = server.connection(next(seeds, None)), attempts + 1
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 await server.connect(connection)
                 await connection.send_command("INFO")
                 lines = (await connection.read_response()).decode().splitlines()
-            return dict(line.split(":", 1) for line in lines if ":" in line)
+            return dict(line.split(":", 1) for line in lines if ":" in line), connection
         except FAILURES as error:
             if isinstance(error, AuthenticationError | NoPermissionError):
                 raise RedisAccessError(_advice_for(error, server.address)) from None
             if _is_for_another_name(error):
                 raise SetupError(_advice_for(error, server.address)) from None
-            if time.monotonic() > give_up_at:
+            if time.monotonic() > give_up_at and attempts >= len(server.seeds):
                 raise RedisUnreachableError(_advice_for(error, server.address)) from None
             await asyncio.sleep(0.1)
         finally:

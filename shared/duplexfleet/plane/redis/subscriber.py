@@ -1,18 +1,24 @@
-"""A process's one pub/sub connection."""
+"""A process's pub/sub connection to one shard."""
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
-from redis.asyncio.connection import AbstractConnection
+import hiredis
 
+from duplexfleet.plane.redis.cluster import Address
+from duplexfleet.plane.redis.protocol import ReplyProtocol
 from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S, RedisServer
 from duplexfleet.process.tasks import first_of
 
 _RECONNECT_PAUSE_S = 0.1
+_PING = hiredis.pack_command(("PING",))
 
 
 class Subscriber:
     """Owns a connection that is subscribed to one pub/sub channel, and reconnects it for ever.
+
+    On a cluster the channel is a sharded one, which only the primary of its `tag` serves.
 
     It never raises. It calls `on_failure` when the connection fails. Messages that are published
     before it is back are lost, so it calls `on_subscribed` after every subscription.
@@ -21,50 +27,72 @@ class Subscriber:
     def __init__(
         self,
         server: RedisServer,
+        tag: str,
         channel: str,
         on_message: Callable[[bytes], None],
         on_subscribed: Callable[[], None],
         on_failure: Callable[[], None],
     ) -> None:
         self._server = server
+        self._tag = tag
         self._channel = channel
         self._on_message = on_message
         self._on_subscribed = on_subscribed
         self._on_failure = on_failure
         self._heard = False
+        self._failed = asyncio.Event()
 
     async def run(self) -> None:
+        cluster = self._server.cluster
         while True:
-            connection = self._server.connection()
-            known_switches = self._server.switches
-            try:
-                async with asyncio.timeout(TIMEOUT_S):
-                    await self._server.connect(connection)
-                    await connection.send_command("SUBSCRIBE", self._channel)
-                    await connection.read_response()
-                self._on_subscribed()
-                await first_of(
-                    self._listen(connection),
-                    self._until_silent(connection),
-                    self._server.wait_for_switch(known_switches),
-                )
-            except FAILURES:
+            address = cluster.owner(self._tag) if cluster else None
+            if cluster and address:
+                moved = cluster.wait_for_move(self._tag, address)
+            else:
+                moved = self._server.wait_for_switch(self._server.switches)
+            self._failed.clear()
+            await first_of(self._listen(address), moved, self._wait_for_failure())
+            if self._failed.is_set():
+                if cluster and address:
+                    cluster.on_failure(address)
                 self._on_failure()
                 await asyncio.sleep(_RECONNECT_PAUSE_S)
-            finally:
-                await connection.disconnect(nowait=True)
 
-    async def _listen(self, connection: AbstractConnection) -> None:
-        while True:
-            reply = await connection.read_response()
-            self._heard = True
-            if reply[0] == b"message":
-                self._on_message(reply[2])
+    async def _wait_for_failure(self) -> None:
+        await self._failed.wait()
 
-    async def _until_silent(self, connection: AbstractConnection) -> None:
+    async def _listen(self, address: Address | None) -> None:
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                protocol = await self._server.open(address, self._on_reply, self._on_lost)
+        except FAILURES:
+            self._failed.set()
+            return
+        try:
+            await self._subscribe(protocol, "SSUBSCRIBE" if address else "SUBSCRIBE")
+        finally:
+            protocol.close()
+
+    async def _subscribe(self, protocol: ReplyProtocol, verb: str) -> None:
         """Return if a ping gets no answer. Without pings, a dropped connection would look idle."""
+        command = hiredis.pack_command((verb, self._channel))  # type: ignore[arg-type]
         self._heard = True
-        while self._heard and connection.is_connected:
+        while self._heard:
             self._heard = False
-            await connection.send_command("PING", check_health=False)
+            protocol.send(command)
             await asyncio.sleep(TIMEOUT_S)
+            command = _PING
+
+    def _on_reply(self, reply: Any) -> None:
+        self._heard = True
+        if isinstance(reply, Exception):
+            self._failed.set()
+        elif reply[0] in (b"message", b"smessage"):
+            self._on_message(reply[2])
+        elif reply[0] in (b"subscribe", b"ssubscribe"):
+            self._on_subscribed()
+        elif reply[0] == b"sunsubscribe":  # A node says this when the channel's slot has left it.
+            self._failed.set()
+
+    def _on_lost(self, _: Exception) -> None:
+        self._failed.set()

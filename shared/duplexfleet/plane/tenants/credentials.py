@@ -87,7 +87,10 @@ class CredentialStore:
 
     def __init__(self, connection: PipelinedConnection) -> None:
         self._connection = connection
-        self._api_keys = connection.keys("api_keys")
+
+    @property
+    def _api_keys(self) -> str:
+        return self._connection.keys("api_keys")
 
     async def create_key(
         self,
@@ -176,8 +179,11 @@ class CredentialStore:
         connection = self._connection
         if stored := await connection.command("GET", connection.keys("secret", digest)):
             return msgspec.msgpack.decode(stored, type=_ClientSecret)
-        session_key = connection.keys("session", resumed_session)
-        opened_with, key_id = await connection.command("HMGET", session_key, "secret_digest", "key")
+        if not resumed_session:
+            return None
+        partition = connection.partition(resumed_session)
+        session_key = partition.keys("session", resumed_session)
+        opened_with, key_id = await partition.command("HMGET", session_key, "secret_digest", "key")
         if opened_with != digest.encode():
             return None
         return _ClientSecret(VERSION, (key_id or b"").decode(), b"")

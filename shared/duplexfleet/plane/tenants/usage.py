@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -19,19 +21,48 @@ _ROWS_PER_REPORT = 128
 TakeCounts = Callable[[], dict[str, int]]  # Returns what has been used since it was last called.
 
 
-class UsageReporter:
-    """Sends a worker's usage to Redis, and owns the rows that Redis has not yet confirmed.
+class _ShardReports:
+    """The usage that one shard has not yet confirmed.
 
     A report that fails is sent again with the same number and the same rows, so it counts once.
+    Meanwhile new counts are added up, so an outage leaves one row for each session and no more.
+    """
+
+    def __init__(self, connection: PipelinedConnection, process_id: str) -> None:
+        self._connection, self._process_id = connection, process_id
+        self._unsent: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self._in_flight: list[UsageRow] = []
+        self._number = 1
+
+    def add(self, session_id: str, tenant: str, counts: dict[str, int]) -> None:
+        self._unsent[session_id, tenant].update(counts)
+
+    async def send(self) -> None:
+        with contextlib.suppress(RedisUnavailableError):
+            while self._in_flight or self._unsent:
+                self._in_flight = self._in_flight or [
+                    UsageRow(*names, dict(self._unsent.pop(names)))
+                    for names in list(itertools.islice(self._unsent, _ROWS_PER_REPORT))
+                ]
+                await scripts.report_usage(
+                    self._connection, self._process_id, self._number, self._in_flight
+                )
+                self._in_flight = []
+                self._number += 1
+
+
+class UsageReporter:
+    """Sends a worker's usage to Redis, and owns what Redis has not yet confirmed.
+
+    On a cluster, a session's own totals go to its partition, and control gets one row for each
+    tenant, however many sessions that has.
     """
 
     def __init__(self, connection: PipelinedConnection, process_id: str) -> None:
         self._connection = connection
         self._process_id = process_id
         self._sessions: dict[TakeCounts, Lease] = {}
-        self._rows: list[UsageRow] = []
-        self._rows_in_flight = 0  # How many of `_rows`, from the first, the last report carried.
-        self._report_number = 1
+        self._shards: dict[str, _ShardReports] = {}
         self._is_due = asyncio.Event()
 
     @contextlib.contextmanager
@@ -40,35 +71,36 @@ class UsageReporter:
         try:
             yield
         finally:
-            self._add_row(self._sessions.pop(take_counts), take_counts())
+            self._add(self._sessions.pop(take_counts), take_counts())
             self._is_due.set()
 
     async def run(self) -> None:
         while True:
             await wait_up_to(self._is_due, _REPORT_EVERY_S)
             self._is_due.clear()
-            # During an outage the counts stay in their sessions, so that rows do not pile up here.
-            if not self._rows_in_flight:
-                for take_counts, lease in self._sessions.items():
-                    self._add_row(lease, take_counts())
+            for take_counts, lease in self._sessions.items():
+                self._add(lease, take_counts())
             await self.report()
 
     async def report(self) -> None:
         """Send all rows, unless Redis is away. Do not call this while `run` is running."""
-        with contextlib.suppress(RedisUnavailableError):
-            while self._rows:
-                count = self._rows_in_flight or min(len(self._rows), _ROWS_PER_REPORT)
-                self._rows_in_flight = count
-                await scripts.report_usage(
-                    self._connection, self._process_id, self._report_number, self._rows[:count]
-                )
-                del self._rows[:count]
-                self._rows_in_flight = 0
-                self._report_number += 1
+        await asyncio.gather(*(shard.send() for shard in self._shards.values()))
 
-    def _add_row(self, lease: Lease, counts: dict[str, int]) -> None:
-        if counts:
-            self._rows.append(UsageRow(lease.session_id, lease.tenant, counts))
+    def _add(self, lease: Lease, counts: dict[str, int]) -> None:
+        if not counts:
+            return
+        control, partition = self._connection, self._connection.partition(lease.session_id)
+        if partition.tag == control.tag:
+            self._reports_to(control).add(lease.session_id, lease.tenant, counts)
+            return
+        self._reports_to(partition).add(lease.session_id, "", counts)
+        if lease.tenant:
+            self._reports_to(control).add("", lease.tenant, counts)
+
+    def _reports_to(self, shard: PipelinedConnection) -> _ShardReports:
+        if shard.tag not in self._shards:
+            self._shards[shard.tag] = _ShardReports(shard, self._process_id)
+        return self._shards[shard.tag]
 
 
 async def read_usage(connection: PipelinedConnection, tenant: str) -> UsageTotals:

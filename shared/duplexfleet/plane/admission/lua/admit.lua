@@ -6,26 +6,27 @@
 -- Returns {'admitted', the session's fields}, {error code}, {'no_memory'}, or
 -- {'waiting', the error code if the caller gives up, position, arrival, line}.
 
---#include keys: api_keys_key, archiver_key, exported_key, fleet_reservations_key, key_connects_key
---#include keys: key_reservations_key, limits_key, line_blocked_key, line_key, model_reservations_key
---#include keys: recording_key, recordings_key, session_key, waiting_jobs_key, waiting_key
---#include constants: CHECKPOINT_WROTE_SUFFIX, DONE_SUFFIX
+--#include keys: api_keys_key, fleet_reservations_key, key_connects_key, key_reservations_key, limits_key
+--#include keys: line_blocked_key, line_key, model_reservations_key, recordings_key, waiting_jobs_key, waiting_key
 --#include redis/clock: is_future, now_ms, redis_time
---#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, has_room, list_unexpired, remove_expired
---#include redis/expiring_sets: renew_member
+--#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, has_room, is_unexpired, remove_expired
+--#include redis/expiring_sets: renew_member, set_member_expiry
 --#include redis/memory: ADMISSION_SHARE, free_bytes_below
 --#include redis/notifications: publish
---#include channel/session: expire_session_in, is_present, name_key_of, number_in, read_session, table_from
---#include channel/sides: CLOSED_BY_SIDE, NO_CHECKPOINT
+--#include channel/expiry: name_key_of
+--#include channel/peek: peek_session
+--#include channel/session: table_from
+--#include channel/sides: CLOSED_BY_SIDE
 --#include admission/lines: count_ahead, join_line, leave_line, sweep_lines
+--#include admission/opening: peek_new_session, store_session
+--#include admission/recordings: make_room_to_record
 --#include admission/reservations: reservations_of
 --#include admission/termination: preempt_jobs
---#include admission/workers: accepting_workers, can_serve, kind_of, least_loaded, offer_session
+--#include admission/workers: accepting_workers, can_serve, kind_of, least_loaded, take_slot
 
 local id, wanted_model, gateway, lease_ms = unpack(ARGV, 2, 5)
 local options, record = cjson.decode(ARGV[6]), table_from(ARGV, 7)
 
-local FIRST_FENCE = 1
 local RATE_WINDOW_MS = 60000
 local BLOCKED_MS = 100
 local AFTER_EVERYONE_US = 2 ^ 53 -- The arrival of a job, which lets every caller go first.
@@ -76,12 +77,16 @@ local function may_use(api_key, model, kind)
   return false
 end
 
--- A held session does not count, so that a client which has lost its resume token can start again.
-local function is_name_in_use()
+-- Returns the error code with which the name is refused, or nil. A held session does not keep its
+-- name, so that a client which has lost its resume token can start again.
+local function check_name()
   local other_id = redis.call('GET', name_key_of(record.tenant, record.name))
-  if not other_id then return false end
-  local other = read_session(other_id)
-  return is_future(other.gateway_until) and other.worker_until ~= CLOSED_BY_SIDE
+  if not other_id or other_id == id then return nil end
+  local other = peek_session(other_id)
+  if not other then return 'redis_unavailable' end
+  local is_being_stored = not next(other) and is_unexpired(fleet_reservations_key(), other_id)
+  local is_open = is_future(other.gateway_until) and other.worker_until ~= CLOSED_BY_SIDE
+  if is_being_stored or is_open then return 'duplicate_session' end
 end
 
 -- Waiting.
@@ -186,64 +191,42 @@ end
 
 -- Opening the session.
 
-local function delete_recording(old_id, old_session)
-  redis.call('DEL', recording_key(old_id))
-  redis.call('ZREM', recordings_key(), old_id)
-  redis.call('HDEL', session_key(old_id), 'recording_ms', 'recording_bytes', 'recorded_bytes')
-  expire_session_in(old_id, math.max(number_in(old_session, 'kept_until') - now_ms, 0))
-end
-
--- At the limit, the oldest recording of a closed session is deleted. While a job runner archives
--- recordings to a folder, only one that it has written may go. Returns whether there is room.
-local function make_room_to_record()
-  local recorded = list_unexpired(recordings_key())
-  if #recorded < options.max_recordings then return true end
-  local is_archiving = redis.call('EXISTS', archiver_key()) == 1
-  for _, old_id in ipairs(recorded) do
-    local old_session = read_session(old_id)
-    local may_go = not is_archiving or redis.call('GET', exported_key(old_id)) == 'written'
-    if may_go and not is_present(old_session, 'gateway') and not is_present(old_session, 'worker') then
-      delete_recording(old_id, old_session)
-      return true
-    end
-  end
-  if is_archiving then redis.call('INCR', archiver_key()) end -- The runner reports this count.
-  return false
-end
-
+-- All that counts towards a limit is taken here, in one step. On a cluster the session itself is
+-- stored a moment later, and if that fails, what was taken lapses.
 local function open_session(worker)
-  if not (record.recording_ms and make_room_to_record()) then
+  if record.recording_ms and make_room_to_record(options.max_recordings) then
+    set_member_expiry(recordings_key(), id, now_ms + KEY_TTL_MS)
+  else
     record.recording_ms, record.recording_bytes = nil, nil
   end
   -- A run-time limit has replaced --max-sessions, so the flag must not count when it reacquires.
   if runtime_limit('max_sessions') then record.max_sessions = nil end
   record.model, record.kind = worker.model, worker.kind
   for _, reservation in ipairs(reservations_of(record)) do renew_member(reservation.key, id, lease_until) end
-  for field, value in pairs(record) do redis.call('HSET', session_key(id), field, value) end
-  -- The worker's lease starts before the worker has heard of the session. If it dies first, the
-  -- lease lapses, and the gateway gets another worker by an ordinary failover.
-  redis.call('HSET', session_key(id),
-    'gateway', gateway, 'gateway_fence', FIRST_FENCE, 'gateway_until', lease_until,
-    'gateway_wrote', 0, 'gateway' .. DONE_SUFFIX, 0,
-    'worker', worker.id, 'worker_fence', FIRST_FENCE, 'worker_until', worker.new_lease_until,
-    'worker_wrote', 0, 'worker' .. DONE_SUFFIX, 0,
-    'worker' .. CHECKPOINT_WROTE_SUFFIX, NO_CHECKPOINT)
-  redis.call('SET', name_key_of(record.tenant, record.name), id)
-  expire_session_in(id, KEY_TTL_MS)
-  offer_session(worker, id)
+  take_slot(worker.id, id, worker.lease_ms)
+  redis.call('SET', name_key_of(record.tenant, record.name), id, 'PX', KEY_TTL_MS)
+  store_session(id, record, { id = gateway, lease_ms = lease_ms }, { id = worker.id, lease_ms = worker.lease_ms })
 end
 
-local function admitted() return { 'admitted', redis.call('HGETALL', session_key(id)) } end
+local function admitted(session)
+  local fields = {}
+  for field, value in pairs(session) do
+    table.insert(fields, field)
+    table.insert(fields, tostring(value))
+  end
+  return { 'admitted', fields }
+end
 
 local function admit()
+  local partition = peek_new_session(id)
+  if not partition then return { 'redis_unavailable' } end
   -- The session exists already if the reply to an earlier call was lost.
-  if redis.call('EXISTS', session_key(id)) == 1 then return admitted() end
+  if next(partition.session) then return admitted(partition.session) end
 
   local api_key = read_api_key()
-  local refusal = check_api_key(api_key)
+  local refusal = check_api_key(api_key) or check_name()
   if refusal then return { refusal } end
   if not record.is_job then record.key_sessions = api_key.max_sessions end
-  if is_name_in_use() then return { 'duplicate_session' } end
 
   sweep_lines()
   local still_waiting = wait_if_blocked(options.line)
@@ -266,7 +249,7 @@ local function admit()
   local line = has_waited and options.line or line_for(api_key, kind, workers)
   if not line then return { 'model_not_allowed' } end
 
-  if free_bytes_below(ADMISSION_SHARE) < 0 then
+  if partition.is_full or free_bytes_below(ADMISSION_SHARE) < 0 then
     -- A job that was refused would be handed to a runner again at once, so it waits as for a slot.
     return record.is_job and record_waiting(line, 'at_capacity', NOT_IN_LINE) or { 'no_memory' }
   end
@@ -277,9 +260,9 @@ local function admit()
   local worker = choose_worker(capacity)
   if not worker then return wait_or_refuse(line, #workers > 0 and 'at_capacity' or 'no_worker', capacity) end
 
-  leave_line(id, line)
   open_session(worker)
-  return admitted()
+  leave_line(id, line)
+  return admitted(record)
 end
 
 local reply = admit()

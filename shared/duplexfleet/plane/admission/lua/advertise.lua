@@ -9,7 +9,8 @@
 --#include constants: SUCCESSOR_FENCE_FIELD, SUCCESSOR_FIELD, SUCCESSOR_UNTIL_FIELD
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, remove_expired
---#include channel/session: read_session, table_from
+--#include channel/peek: peek_session
+--#include channel/session: table_from
 --#include admission/workers: read_worker
 
 local worker_id, lease_ms, kind, model, slots, accepting, details, aliases, owned_sessions = unpack(ARGV, 2, 10)
@@ -62,9 +63,10 @@ end
 -- A worker that has failed as a session's successor can be chosen again at once, under a higher
 -- fence. Its acceptance of the first offer may arrive after that, and must not remove the second.
 local function open_offers()
-  local offers = {}
-  for _, id in ipairs(redis.call('ZRANGE', offers_key, 0, -1)) do
-    local session = read_session(id)
+  local offers, ids = {}, redis.call('ZRANGE', offers_key, 0, -1)
+  local sessions = peek_session(ids)
+  for _, id in ipairs(ids) do
+    local session = sessions[id] or {}
     local is_successor = session[SUCCESSOR_FIELD] == worker_id and is_future(session[SUCCESSOR_UNTIL_FIELD])
     local fence = is_successor and session[SUCCESSOR_FENCE_FIELD]
       or session.worker == worker_id and session.worker_fence

@@ -3,9 +3,10 @@
 -- {model, kind, reservations, jobs, sessions that wait to move} for each model that has a session.
 
 --#include keys: fleet_reservations_key, job_sessions_key, kinds_key, limit_flag_key, line_key
---#include keys: model_reservations_key, session_key, waiting_key
+--#include keys: model_reservations_key, waiting_key
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: count_unexpired, is_unexpired, list_unexpired
+--#include channel/peek: peek_session
 --#include channel/session: table_from
 
 -- A moving session stands in line with a time in milliseconds, and a new caller with one in
@@ -22,10 +23,10 @@ end
 
 -- A job has no reservation, so its record is read.
 local jobs_by_model = {}
-for _, id in ipairs(list_unexpired(job_sessions_key())) do
-  local model, runner_until, closed_at = unpack(
-    redis.call('HMGET', session_key(id), 'model', 'gateway_until', 'closed_at'))
-  if model and is_future(runner_until) and not closed_at then jobs_by_model[model] = (jobs_by_model[model] or 0) + 1 end
+for _, job in pairs(peek_session(list_unexpired(job_sessions_key()))) do
+  if job.model and is_future(job.gateway_until) and not job.closed_at then
+    jobs_by_model[job.model] = (jobs_by_model[job.model] or 0) + 1
+  end
 end
 
 local rows = {}

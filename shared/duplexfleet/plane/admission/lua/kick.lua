@@ -15,6 +15,6 @@ if session.closed_at or not (is_present(session, 'gateway') or is_present(sessio
 end
 -- A held session has no gateway to close it, so the time to resume, or to come back, is ended here.
 if not is_future(session.gateway_until) then redis.call('HSET', session_key(id), 'hold_ms', 0) end
-terminate(id, session, error_code)
+terminate(id, error_code)
 publish()
 return 1

@@ -11,10 +11,10 @@
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
---#include channel/session: end_lease, expire_session_in, has_role, is_present, read_session
+--#include channel/expiry: expire_session_in
+--#include channel/session: end_lease, has_role, is_present, read_session
 --#include channel/sides: CHECKPOINT_KEY, CLOSED_BY_SIDE, HISTORY_ENTRIES, PEER, STREAM_KEY
---#include admission/lines: leave_line
---#include admission/reservations: reservations_of
+--#include admission/reservations: release_reservations, terms_of
 --#include admission/workers: free_slot
 
 local side, process, id, fence, closes, retention_ms, error_code = unpack(ARGV, 2)
@@ -50,8 +50,7 @@ local function close_side()
   redis.call('HSET', key, side .. '_until', CLOSED_BY_SIDE)
   redis.call('HSETNX', key, 'closed_at', now_ms)
   if error_code ~= '' then redis.call('HSETNX', key, 'error', error_code) end
-  for _, reservation in ipairs(reservations_of(session)) do redis.call('ZREM', reservation.key, id) end
-  if session.model then leave_line(id, session.model) end
+  release_reservations(id, terms_of(session))
 
   delete_backlog_of(side)
   local is_last = not is_present(session, peer)
@@ -77,4 +76,7 @@ if has_role(session, side, process, fence) then
   publish()
 elseif has_role(session, SUCCESSOR_FIELD, process, fence) then
   withdraw_as_successor()
+elseif side == 'worker' and session.worker ~= process and not is_live_successor then
+  -- The takeover has freed this slot. But on a cluster, this worker's last renewal may have come later.
+  free_slot(process, id)
 end

@@ -3,15 +3,16 @@
 -- process. A gateway adds the session's record as the last arguments, since Redis may have lost it.
 -- Returns a `Reacquisition`.
 
---#include keys: limit_lifted_key, session_key, worker_slots_key
+--#include keys: session_key
 --#include constants: CHANGED, CHECKPOINT_WROTE_SUFFIX, CRASHES_FIELD, DONE_SUFFIX, STREAM_BASE_SUFFIX
 --#include redis/clock: now_ms
---#include redis/expiring_sets: KEY_TTL_MS, has_room, renew_member
+--#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
---#include channel/session: expire_session_in, has_role, name_key_of, number_in, read_session, table_from
+--#include channel/expiry: expire_session_in
+--#include channel/session: has_role, number_in, read_session, table_from
 --#include channel/sides: CHECKPOINT_KEY, CLOSED_BY_SIDE, NO_CHECKPOINT, PEER, STREAM_KEY
---#include admission/reservations: take_reservations
---#include admission/workers: free_slot
+--#include admission/reservations: lift_fleet_limit, retake_reservations, terms_of
+--#include admission/workers: free_slot, retake_slot
 
 local side, process, lease_ms, slots = unpack(ARGV, 2, 5)
 -- These six are a `LeaseClaim`.
@@ -35,23 +36,18 @@ local function is_closed()
     or (side == 'worker' and session.gateway_until == CLOSED_BY_SIDE)
 end
 
--- Returns false if other sessions have taken the slot, or filled a limit, in the meantime.
+-- Returns false if other sessions have taken the slot, or filled a limit, in the meantime. While
+-- control is away nobody is admitted, so the session goes on without an answer.
 local function take_capacity()
-  if side == 'gateway' then
-    return session.worker_until == CLOSED_BY_SIDE or take_reservations(id, record, lease_until)
-  end
-  if not has_room(worker_slots_key(process), id, slots) then return false end
-  renew_member(worker_slots_key(process), id, lease_until)
-  return true
+  if side == 'worker' then return retake_slot(id, process, slots, lease_ms) ~= false end
+  return session.worker_until == CLOSED_BY_SIDE or retake_reservations(id, terms_of(record), lease_ms) ~= false
 end
 
 -- A session whose record has no fleet limit may have been admitted under a higher run-time limit,
 -- which Redis has lost. Such sessions could fill the lower limit in older sessions' records, and
 -- those would then be refused as they return. So the fleet limit is lifted for returning sessions.
 local function lift_fleet_limit_if_needed()
-  if side == 'gateway' and not (record.max_sessions or record.is_job) then
-    redis.call('SET', limit_lifted_key(), 1, 'PX', KEY_TTL_MS)
-  end
+  if side == 'gateway' and not (record.max_sessions or record.is_job) then lift_fleet_limit(KEY_TTL_MS) end
 end
 
 -- Empties one side's stream and checkpoint, for its owner to write again.
@@ -85,7 +81,6 @@ local function become_owner()
   end
   redis.call('HSET', key, side, process, side .. '_fence', fence, side .. '_until', lease_until,
     side .. DONE_SUFFIX, done_seq, unpack(ARGV, FIRST_RECORD_ARGUMENT))
-  if record.name then redis.call('SET', name_key_of(record.tenant, record.name), id, 'NX') end
   expire_session_in(id, KEY_TTL_MS)
   notify(session[peer], CHANGED, id, 0)
 end

@@ -3,23 +3,23 @@
 -- it is done with. A session is given as the six fields of a `LeaseClaim`. Its answer is the five
 -- fields of a `PeerReport`, or {} if the lease has lapsed, has passed to another process, or Redis
 -- has lost writes that it had confirmed.
+--
+-- It also renews their slots or reservations for `capacity_ms`, unless that is 0.
 
---#include keys: fleet_reservations_key, session_key, worker_slots_key
+--#include keys: session_key
 --#include constants: CHECKPOINT_WROTE_SUFFIX, DONE, DONE_SUFFIX, SUCCESSOR_FIELD, TERMINATION_FIELD
 --#include redis/clock: is_future, now_ms
---#include redis/expiring_sets: KEY_TTL_MS, is_unexpired, renew_member
+--#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
---#include channel/session: expire_session_in, has_left, has_role, is_present, number_in, read_session
+--#include channel/expiry: expire_session_in
+--#include channel/session: has_left, has_role, is_present, number_in, read_session
 --#include channel/sides: CLOSED_BY_SIDE, HISTORY_ENTRIES, PEER, STREAM_KEY
---#include admission/reservations: reservations_of, take_reservations
+--#include admission/renewal: keep_reservations, keep_slot
+--#include admission/reservations: terms_of
 
 local side, process, lease_ms = unpack(ARGV, 2, 4)
-local peer = PEER[side]
+local capacity_ms, peer = tonumber(ARGV[5]), PEER[side]
 local lease_until = now_ms + lease_ms
--- Slots and reservations last one lease period longer than the lease. When Redis stalls, all leases
--- lapse together. Without the margin, a new caller could then be admitted into the slot of a session
--- whose owner is about to reacquire it.
-local reserved_until = lease_until + lease_ms
 -- A peer of an older release extends the session's keys when half of their time is left, and leaves
 -- out the turns, which it does not know. By extending them earlier, this side always comes first.
 local EXTEND_BELOW_MS = KEY_TTL_MS * 2 / 3
@@ -39,16 +39,9 @@ end
 
 -- Returns false if a gateway's reservations have lapsed and others have filled a limit since.
 local function renew_capacity(id, session)
-  if side == 'gateway' then
-    return session.worker_until == CLOSED_BY_SIDE or take_reservations(id, session, reserved_until)
-  end
-  renew_member(worker_slots_key(process), id, reserved_until)
-  -- The worker extends reservations that are still live, so that a held session, which has no
-  -- gateway, goes on counting towards the limits.
-  if is_unexpired(fleet_reservations_key(), id) then
-    for _, reservation in ipairs(reservations_of(session)) do renew_member(reservation.key, id, reserved_until) end
-  end
-  return true
+  if capacity_ms == 0 then return true end
+  if side == 'worker' then return keep_slot(process, id, terms_of(session), capacity_ms) end
+  return session.worker_until == CLOSED_BY_SIDE or keep_reservations(id, terms_of(session), capacity_ms)
 end
 
 local function report_on_peer(session)
@@ -86,7 +79,7 @@ local function sync(id, fence, done_seq, stored_seq, stored_generation, peer_fen
 end
 
 local reports = {}
-for i = 5, #ARGV, 6 do
+for i = 6, #ARGV, 6 do
   reports[#reports + 1] = sync(ARGV[i], ARGV[i + 1],
     tonumber(ARGV[i + 2]), tonumber(ARGV[i + 3]), tonumber(ARGV[i + 4]), tonumber(ARGV[i + 5]))
 end

@@ -15,7 +15,7 @@
 -- end_probation.lua, by leave.lua if the successor withdraws, and by reacquire.lua if it only froze.
 -- This script takes it back too, if the worker is frozen still.
 
---#include keys: session_key, worker_key, worker_probations_key
+--#include keys: session_key
 --#include constants: CHECKPOINT_READ_SUFFIX, READ_BEFORE_MOVE_FIELD
 --#include constants: CHECKPOINT_WROTE_SUFFIX, CRASHES_BEFORE_MOVE_FIELD, CRASHES_FIELD, PROBATION_LEVEL_FIELD
 --#include constants: SUCCESSOR_FENCE_FIELD, SUCCESSOR_FIELD, SUCCESSOR_SINCE_FIELD, SUCCESSOR_UNTIL_FIELD
@@ -24,21 +24,13 @@
 --#include redis/subscriptions: is_subscribed
 --#include channel/session: has_left, has_role, number_in, read_session
 --#include channel/sides: CLOSED_BY_SIDE, NO_CHECKPOINT
---#include admission/lines: count_ahead, join_line, leave_line, sweep_lines
---#include admission/termination: preempt_jobs
---#include admission/workers: accepting_workers, can_serve, free_slot, least_loaded, offer_session
+--#include admission/workers: free_slot, offer_session
+--#include failover/successors: NO_PROBATION, SOLO_PROBATION, reserve_successor
 
 local side, process, id, fence, gateway_received_seq, only_make_room, is_stopping = unpack(ARGV, 2)
-local NO_PROBATION, SHARED_PROBATION, SOLO_PROBATION = 0, 1, 2
 -- A session can also freeze its workers with input that they did get past, as by a response that never
 -- lets go of the interpreter. So only this many stalls in one probation are overlooked.
 local MAX_OVERLOOKED_STALLS = 3
--- This covers the longest restore (MAX_RESTORE_S, 120 s) and the probation that follows it.
-local MAX_PROBATION_MS = 150000
--- How long the session stays in line, and so keeps a slot from new callers: until its owner asks
--- again, which it does four times a second; or, for a draining worker that has made room, until it
--- has waited for a response to end (5 s) and for its adapter to pause (2 s).
-local ASK_AGAIN_MS, PREPARE_MOVE_MS = 1000, 8000
 
 local session = read_session(id)
 local is_failover = side == 'gateway'
@@ -75,58 +67,16 @@ local function has_lost_state()
   return not session.model or wrote_seq < tonumber(gateway_received_seq) or (wrote_seq > 0 and not has_checkpoint)
 end
 
--- A draining worker never chooses itself. A lost worker's listing may outlast its lease by a
--- heartbeat, so it is a candidate only if it has advertised since that lease lapsed.
-local function is_candidate(worker)
-  if worker.model ~= session.model or worker.id == process or not can_serve(worker, session) then return false end
-  if worker.id ~= session.worker then return true end
-  local advertised_at = redis.call('PEXPIRETIME', worker_key(worker.id)) - (worker.new_lease_until - now_ms)
-  return advertised_at >= number_in(session, 'worker_until')
-end
-
--- A worker that is running late offers fewer slots than it has, to keep new callers away. A call
--- that would otherwise be lost may have the rest, because a late answer is better than none.
-local function count_recovery_slots(workers)
-  for _, worker in ipairs(workers) do
-    worker.slots = worker.recovery_slots
-    worker.free_slots = math.max(worker.slots - worker.taken_slots, 0)
-  end
-end
-
--- Sessions on probation may share a worker, unless one of them has to be there alone. It is enough
--- to look at one of the worker's, since a session that is there alone is the only one.
-local function allows_probation(worker)
-  local other_id = redis.call('ZRANGE', worker_probations_key(worker.id), now_ms + 1, '+inf',
-    'BYSCORE', 'LIMIT', 0, 1)[1]
-  if probation_level == NO_PROBATION or not other_id or other_id == id then return true end
-  return probation_level == SHARED_PROBATION
-    and tonumber(redis.call('HGET', session_key(other_id), PROBATION_LEVEL_FIELD)) ~= SOLO_PROBATION
-end
-
--- Lines are ordered by arrival in microseconds. A moving session joins with its opening time in
--- milliseconds, a far smaller number, so admission lets no new caller pass it. Among moving sessions,
--- whichever asks first gets a free slot. Returns how many older ones wait, each of which needs one.
-local function join_front_of_line(for_ms)
-  local arrival = number_in(session, 'opened_at')
-  sweep_lines()
-  join_line(id, session.model, arrival, now_ms + for_ms)
-  return count_ahead({ [session.model] = true }, arrival)
-end
-
 local function appoint(worker)
-  leave_line(id, session.model)
-  -- An earlier successor that never took over loses its slot, unless it is also the session's worker.
-  if session[SUCCESSOR_FIELD] ~= session.worker then free_slot(session[SUCCESSOR_FIELD], id) end
+  -- An earlier successor that never took over loses its slot, unless it needs it in another role.
+  local earlier = session[SUCCESSOR_FIELD]
+  if earlier ~= session.worker and earlier ~= worker.id then free_slot(earlier, id) end
   local next_fence = math.max(number_in(session, 'worker_fence'), number_in(session, SUCCESSOR_FENCE_FIELD)) + 1
   redis.call('HSET', session_key(id), SUCCESSOR_FIELD, worker.id, SUCCESSOR_FENCE_FIELD, next_fence,
-    SUCCESSOR_SINCE_FIELD, now_ms, SUCCESSOR_UNTIL_FIELD, worker.new_lease_until,
+    SUCCESSOR_SINCE_FIELD, now_ms, SUCCESSOR_UNTIL_FIELD, now_ms + worker.lease_ms,
     PROBATION_LEVEL_FIELD, probation_level, CRASHES_BEFORE_MOVE_FIELD, crashes, READ_BEFORE_MOVE_FIELD, read_seq,
     'stalls', stalls)
-  if probation_level ~= NO_PROBATION then
-    redis.call('ZADD', worker_probations_key(worker.id), now_ms + MAX_PROBATION_MS, id)
-    redis.call('PEXPIRE', worker_probations_key(worker.id), MAX_PROBATION_MS)
-  end
-  offer_session(worker, id)
+  offer_session(worker.id, id, worker.lease_ms)
 end
 
 local function choose_successor()
@@ -135,21 +85,16 @@ local function choose_successor()
   if has_lost_state() then return 'state_lost' end
   if probation_level > SOLO_PROBATION then return 'crash_loop' end
 
-  local workers, degraded = accepting_workers(is_candidate)
-  local worker = least_loaded(workers, allows_probation)
-  if not worker and not session.is_job and not least_loaded(workers) then
-    local is_preempting = preempt_jobs(workers, join_front_of_line(ASK_AGAIN_MS) + 1)
-    if (is_failover and not is_preempting) or is_stopping == '1' then
-      count_recovery_slots(workers)
-      -- A worker with a stage down is still better than the end of the call.
-      worker = least_loaded(workers, allows_probation) or least_loaded(degraded, allows_probation)
-    end
-  end
-  if not worker then return least_loaded(workers) and 'waits_for_probation' or 'no_slot' end
-  if only_make_room == '1' then
-    if not session.is_job then join_front_of_line(PREPARE_MOVE_MS) end
-    return 'has_room'
-  end
+  -- On a cluster the checks above run again once this has been answered. If one fails then, the
+  -- slot that was kept lapses.
+  local worker = reserve_successor(id, {
+    model = session.model, required_alias = session.required_alias, is_job = session.is_job,
+    opened_at = number_in(session, 'opened_at'), last_worker = session.worker,
+    lapsed_ago_ms = now_ms - number_in(session, 'worker_until'), asker = process, probation_level = probation_level,
+    is_failover = is_failover, is_stopping = is_stopping == '1', only_make_room = only_make_room == '1',
+  })
+  if not worker then return 'no_slot' end
+  if worker.outcome then return worker.outcome end
   appoint(worker)
   return 'appointed'
 end

@@ -7,12 +7,10 @@
 -- the worker has advertised or subscribed since. A worker that gives up by itself leaves it empty.
 
 --#include keys: worker_slots_key, workers_key
---#include constants: CHANGED, SUCCESSOR_FIELD
---#include redis/clock: is_future
 --#include redis/expiring_sets: list_unexpired
---#include redis/notifications: notify, publish
+--#include redis/notifications: publish
 --#include redis/subscriptions: is_subscribed
---#include channel/session: end_lease, read_session
+--#include failover/successors: end_worker_lease
 
 local worker_id, listed_until = unpack(ARGV, 2)
 
@@ -22,14 +20,6 @@ end
 
 if listed_until ~= '' and has_shown_life() then return 0 end
 redis.call('ZREM', workers_key(), worker_id)
-for _, id in ipairs(list_unexpired(worker_slots_key(worker_id))) do
-  local session = read_session(id)
-  for _, role in ipairs({ 'worker', SUCCESSOR_FIELD }) do
-    if session[role] == worker_id and is_future(session[role .. '_until']) then
-      end_lease(id, role)
-      notify(session.gateway, CHANGED, id, 0)
-    end
-  end
-end
+for _, id in ipairs(list_unexpired(worker_slots_key(worker_id))) do end_worker_lease(id, worker_id) end
 publish()
 return 1

@@ -12,7 +12,7 @@
 --#include redis/notifications: publish
 --#include channel/session: is_present, number_in, read_session
 --#include channel/sides: CLOSED_BY_SIDE, NO_CHECKPOINT
---#include admission/reservations: take_reservations
+--#include admission/reservations: retake_reservations, terms_of
 --#include failover/ownership: note_takeover, transfer_side
 
 local process, id, token_digest, request_id, attempt, lease_ms = unpack(ARGV, 2)
@@ -30,9 +30,8 @@ if session.resumed_by ~= request_id then
   -- given an error that makes it retry.
   local checkpoint_wrote_seq = tonumber(session['gateway' .. CHECKPOINT_WROTE_SUFFIX]) or NO_CHECKPOINT
   if checkpoint_wrote_seq == NO_CHECKPOINT then return { 'redis_unavailable' } end
-  if session.worker_until ~= CLOSED_BY_SIDE and not take_reservations(id, session, now_ms + lease_ms) then
-    return { 'at_capacity' }
-  end
+  local is_reserved = session.worker_until == CLOSED_BY_SIDE or retake_reservations(id, terms_of(session), lease_ms)
+  if not is_reserved then return { is_reserved == nil and 'redis_unavailable' or 'at_capacity' } end
   note_takeover(id, session, 'gateway', process, 'resume', session.gateway_until)
   transfer_side(id, session, 'gateway', process, session.gateway_fence + 1, now_ms + lease_ms)
   redis.call('HSET', session_key(id), 'resumed_by', request_id, 'resume_attempt', attempt)

@@ -5,6 +5,7 @@
 
 --#include keys: notifications_key, probe_key
 --#include redis/memory: ADMISSION_SHARE, free_bytes_below, read_memory
+--#include redis/pubsub: PUBLISH, SUBSCRIBE
 
 local is_dry_run = ARGV[2] == '1'
 local key, channel = probe_key(), notifications_key('probe')
@@ -17,7 +18,7 @@ local function try(step)
   local is_allowed = redis.acl_check_cmd(unpack(step))
   if not is_allowed then
     refused[#refused + 1] = step[1] .. ' on ' .. step[2]
-  elseif not is_dry_run and step[1] ~= 'SUBSCRIBE' then
+  elseif not is_dry_run and step[1] ~= SUBSCRIBE then
     redis.call(unpack(step))
   end
   return is_allowed
@@ -29,6 +30,6 @@ for _, step in ipairs(WRITES) do
   -- Without DEL, a write could not be taken back.
   if may_write and try(step) then try({ 'DEL', key }) end
 end
-try({ 'PUBLISH', channel, '' })
-try({ 'SUBSCRIBE', channel })
+try({ PUBLISH, channel, '' })
+try({ SUBSCRIBE, channel })
 return { refused, may_write and 1 or 0, free_bytes_below(ADMISSION_SHARE) < 0 and 1 or 0, read_memory() }

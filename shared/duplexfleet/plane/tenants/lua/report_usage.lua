@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Adds what sessions have used to their own totals and to their tenants'. A worker numbers its
--- reports, so one that is repeated counts once. Each row is JSON: [session, tenant, {name: count}].
+-- reports, so one that is repeated counts once. Each row is JSON: [session, tenant, {name: count}],
+-- and its session or its tenant may be empty.
 
 --#include keys: last_usage_report_key, session_key, usage_key
 

@@ -4,11 +4,11 @@
 --#include keys: workers_key
 --#include constants: OFFER
 --#include redis/clock: now_ms
---#include redis/expiring_sets: count_unexpired, list_unexpired, renew_member
+--#include redis/expiring_sets: count_unexpired, has_room, list_unexpired, renew_member
 --#include redis/notifications: notify
+--#include redis/shards: control_question, control_update
 
--- Returns nil if the worker's entry has expired. `names` is the set of names that it answers to, and
--- `new_lease_until` is when a lease that it is granted now would lapse.
+-- Returns nil if the worker's entry has expired. `names` is the set of names that it answers to.
 local function read_worker(id)
   local kind, model, slots, lease_ms, accepting, aliases, recovery_slots, degraded = unpack(redis.call('HMGET',
     worker_key(id), 'kind', 'model', 'slots', 'lease_ms', 'accepting', 'aliases', 'recovery_slots', 'degraded'))
@@ -17,7 +17,7 @@ local function read_worker(id)
   for alias in (aliases or ''):gmatch('%S+') do names[alias] = true end
   return { id = id, kind = kind, model = model, names = names, slots = tonumber(slots),
     recovery_slots = math.max(slots, recovery_slots or 0), is_accepting = accepting == '1',
-    is_degraded = degraded == '1', new_lease_until = now_ms + lease_ms }
+    is_degraded = degraded == '1', lease_ms = tonumber(lease_ms) }
 end
 
 -- The workers that accept sessions and pass `filter`, each with its `taken_slots` and `free_slots`.
@@ -54,19 +54,29 @@ local function least_loaded(workers, filter)
   return best
 end
 
--- Takes a slot for the session and tells the worker, which then fetches the offer by advertise.lua.
-local function offer_session(worker, id)
-  renew_member(worker_slots_key(worker.id), id, worker.new_lease_until)
-  renew_member(worker_offers_key(worker.id), id, worker.new_lease_until)
-  notify(worker.id, OFFER, id, 0)
-end
+local function take_slot(worker_id, id, for_ms) renew_member(worker_slots_key(worker_id), id, now_ms + for_ms) end
 
-local function free_slot(worker_id, id)
+-- For a worker whose lease has lapsed. Returns false if other sessions have filled its `slots`.
+local retake_slot = control_question('retake_slot', function(id, worker_id, slots, for_ms)
+  if not has_room(worker_slots_key(worker_id), id, slots) then return false end
+  take_slot(worker_id, id, for_ms)
+  return true
+end)
+
+-- Tells a worker of a session that has one of its slots, and whose hash names it. The worker then
+-- fetches the offer by advertise.lua.
+local offer_session = control_update('offer_session', function(worker_id, id, lease_ms)
+  take_slot(worker_id, id, lease_ms)
+  renew_member(worker_offers_key(worker_id), id, now_ms + lease_ms)
+  notify(worker_id, OFFER, id, 0)
+end)
+
+local free_slot = control_update('free_slot', function(worker_id, id)
   if not worker_id then return end
   redis.call('ZREM', worker_slots_key(worker_id), id)
   redis.call('ZREM', worker_offers_key(worker_id), id)
   redis.call('ZREM', worker_probations_key(worker_id), id)
-end
+end)
 
 -- The kind of model that a name stands for, or nil. `built_in_kinds` is a table of the
 -- names that are known even before any worker has been seen.

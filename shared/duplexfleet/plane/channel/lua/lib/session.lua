@@ -1,9 +1,7 @@
--- Reading a session's hash, and setting how long its keys live.
+-- Reading a session's hash.
 
---#include keys: gateway_checkpoint_key, input_key, job_sessions_key, name_key, output_key, recording_key
---#include keys: recordings_key, session_key, sessions_key, turns_key, worker_checkpoint_key
+--#include keys: session_key
 --#include redis/clock: now_ms
---#include redis/expiring_sets: set_member_expiry
 
 -- Makes a table of a list in which names and values alternate, starting at index `first`.
 local function table_from(list, first)
@@ -41,31 +39,4 @@ local function is_present(session, side)
   local lease_until = number_in(session, side .. '_until')
   local extra_ms = side == 'gateway' and (session.hold_ms or not has_left(session, side) and session.grace_ms)
   return lease_until > 0 and lease_until + (extra_ms or 0) > now_ms
-end
-
--- Each tenant has its own session names. A name has no slash, so no two pairs give the same key.
-local function name_key_of(tenant, name) return name_key(tenant and tenant .. '/' .. name or name) end
-
--- Makes all of a session's keys expire `ttl_ms` from now. A recorded session keeps its recording,
--- its hash, its turns and its name until the recording's own retention has passed, if that is later.
-local function expire_session_in(id, ttl_ms)
-  local name, tenant, is_job, recording_ms = unpack(
-    redis.call('HMGET', session_key(id), 'name', 'tenant', 'is_job', 'recording_ms'))
-  local streams_expiry_ms = now_ms + ttl_ms
-  local hash_expiry_ms = now_ms + math.max(ttl_ms, tonumber(recording_ms) or 0)
-  redis.call('HSET', session_key(id), 'kept_until', streams_expiry_ms)
-  for _, key in ipairs({ input_key(id), output_key(id), gateway_checkpoint_key(id), worker_checkpoint_key(id) }) do
-    redis.call('PEXPIREAT', key, streams_expiry_ms)
-  end
-  if name and redis.call('GET', name_key_of(tenant, name)) == id then
-    redis.call('PEXPIREAT', name_key_of(tenant, name), hash_expiry_ms)
-  end
-  redis.call('PEXPIREAT', session_key(id), hash_expiry_ms)
-  redis.call('PEXPIREAT', turns_key(id), hash_expiry_ms)
-  set_member_expiry(sessions_key(), id, hash_expiry_ms)
-  if is_job then set_member_expiry(job_sessions_key(), id, streams_expiry_ms) end
-  if recording_ms then
-    redis.call('PEXPIREAT', recording_key(id), hash_expiry_ms)
-    set_member_expiry(recordings_key(), id, hash_expiry_ms)
-  end
 end

@@ -3,7 +3,8 @@
 --#include redis/clock: now_ms
 --#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify
---#include channel/session: expire_session_in, number_in
+--#include channel/expiry: expire_session_in
+--#include channel/session: number_in
 --#include channel/sides: CHECKPOINT_KEY, PEER
 
 -- Every sync reads the whole hash, so it keeps only a few.

@@ -2,6 +2,7 @@
 -- `notify` and must end with `publish`, so that each process gets one message for each call.
 
 --#include keys: notifications_key
+--#include redis/pubsub: PUBLISH
 
 local unpublished = {}
 
@@ -19,7 +20,7 @@ end
 local function publish()
   redis.set_repl(redis.REPL_NONE)
   for process, parts in pairs(unpublished) do
-    redis.call('PUBLISH', notifications_key(process), table.concat(parts))
+    redis.call(PUBLISH, notifications_key(process), table.concat(parts))
   end
   redis.set_repl(redis.REPL_ALL)
 end
