@@ -9,6 +9,7 @@ from duplexfleet.plane.admission.admit import SessionRequest, admit
 from duplexfleet.plane.admission.scripts import advertise
 from duplexfleet.plane.admission.status import WorkerDetails, WorkerStatus
 from duplexfleet.plane.channel import envelope, scripts
+from duplexfleet.plane.channel.buffers import Inbox
 from duplexfleet.plane.channel.lease import Lease
 from duplexfleet.plane.channel.writer import Write
 from duplexfleet.plane.redis.connection import open_connection
@@ -117,6 +118,20 @@ async def test_a_large_entry_publishes_only_its_id(fleet):
             back.post(Delta(1, Audio(bytes(50_000))))
             assert await front.receive() == Delta(1, Audio(bytes(50_000)))
             assert len(tap.get_message(timeout=10)["data"]) < 100
+
+
+async def test_entries_arrive_by_pub_sub_alone(fleet, monkeypatch):
+    async with linked(fleet) as links, session(links) as (front, back):
+        partition = links.worker.control.partition(back.lease.session_id)
+        channel = partition.keys("entries", links.worker.owner.process_id)
+        count = "SHARDNUMSUB" if fleet.is_on_cluster else "NUMSUB"
+        while not (await partition.command("PUBSUB", count, channel))[1]:
+            pass
+        monkeypatch.setattr(Inbox, "wants_fetch", False)
+        events = [Audio(bytes([size % 256]) * size) for size in (1, 4000, 0, 20_000, 7)]
+        for event in events:
+            front.post(event)
+        assert [await back.receive() for _ in events] == events
 
 
 async def test_connections_do_not_grow_with_sessions(disposable_fleet):

@@ -35,7 +35,7 @@ class SideConfig:
 # input comes a frame at a time, so `write_gap_s` gathers it. A worker's output comes in bursts
 # already.
 GATEWAY_SIDE = SideConfig(
-    "gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB, write_gap_s=0.002
+    "gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB, write_gap_s=0.005
 )
 
 

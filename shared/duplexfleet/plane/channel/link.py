@@ -15,7 +15,6 @@ from duplexfleet.plane.channel.lease import Lease, LeaseState, SideConfig
 from duplexfleet.plane.channel.renewal import LeaseRenewer
 from duplexfleet.plane.channel.shard_link import Connections, ShardLink
 from duplexfleet.plane.channel.status import Ending
-from duplexfleet.plane.redis import notifications
 from duplexfleet.plane.redis.condition import read_condition
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
 from duplexfleet.plane.redis.keys import Keys
@@ -129,23 +128,22 @@ class Link:
                 error_code=status.error.code if status.error else "",
             )
 
-    def _on_notifications(self, message: bytes) -> None:
-        for kind, session, seq, body in notifications.parse(message):
-            if kind == Notification.OFFER:
-                self.should_advertise.set()
-            elif kind == Notification.DRAIN:
-                self.asked_to_drain.set()
-            elif (endpoint := self._endpoints.get(session)) is None or endpoint.is_taking_over:
-                continue
-            elif kind == Notification.ENTRY:
-                endpoint.on_entry(seq, body)
-            elif kind == Notification.DONE:
-                endpoint.on_peer_done(seq)
-            elif kind == Notification.CHANGED:
-                endpoint.request_sync()
-            elif kind == Notification.CLOSED:
-                endpoint.on_peer_wrote(seq)
-                endpoint.status.end(Ending.PEER_CLOSED)
+    def _on_notification(self, kind: int, session: str, seq: int, body: bytes) -> None:
+        if (endpoint := self._endpoints.get(session)) and endpoint.is_taking_over:
+            endpoint = None
+        if endpoint and kind == Notification.ENTRY:
+            endpoint.on_entry(seq, body)
+        elif endpoint and kind == Notification.DONE:
+            endpoint.on_peer_done(seq)
+        elif endpoint and kind == Notification.CHANGED:
+            endpoint.request_sync()
+        elif endpoint and kind == Notification.CLOSED:
+            endpoint.on_peer_wrote(seq)
+            endpoint.status.end(Ending.PEER_CLOSED)
+        elif kind == Notification.OFFER:
+            self.should_advertise.set()
+        elif kind == Notification.DRAIN:
+            self.asked_to_drain.set()
 
     def _tag_of(self, session_id: str) -> str:
         return self.control.partition(session_id).tag
@@ -169,7 +167,7 @@ class Link:
     async def _run_shard(self, tag: str) -> None:
         on_subscribed = functools.partial(self._on_subscribed, tag)
         await first_of(
-            self._shards[tag].run(self._on_notifications, on_subscribed), self._retire_if_idle(tag)
+            self._shards[tag].run(self._on_notification, on_subscribed), self._retire_if_idle(tag)
         )
 
     async def _retire_if_idle(self, tag: str) -> None:

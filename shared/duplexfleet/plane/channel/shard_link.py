@@ -19,6 +19,7 @@ from duplexfleet.plane.channel.queues import LinkQueues, UniqueQueue
 from duplexfleet.plane.channel.renewal import LeaseRenewer
 from duplexfleet.plane.channel.status import Ending
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
+from duplexfleet.plane.redis.notifications import NotificationReader, OnNotification
 from duplexfleet.plane.redis.subscriber import Subscriber
 from duplexfleet.process.settings import PlaneSettings
 from duplexfleet.process.tasks import running
@@ -90,9 +91,7 @@ class ShardLink:
         """Whether it was away so recently that other processes may not have reached it again."""
         return time.monotonic() - self._last_outage_at < self._settings.lease_ttl_s
 
-    async def run(
-        self, on_notifications: Callable[[bytes], None], on_subscribed: Callable[[], None]
-    ) -> None:
+    async def run(self, on_notification: OnNotification, on_subscribed: Callable[[], None]) -> None:
         """After `on_subscribed`, ask Redis for all that may have been published before."""
 
         def subscribed() -> None:
@@ -107,10 +106,12 @@ class ShardLink:
             self._should_advertise.set()
 
         control = self._control
-        channel = control.keys("notifications", self._owner.process_id)
-        subscriber = Subscriber(
-            control.server, control.tag, channel, on_notifications, subscribed, unsubscribed
-        )
+        reader, process_id = NotificationReader(on_notification), self._owner.process_id
+        on_messages = {
+            control.keys("notifications", process_id): reader.on_notifications,
+            control.keys("entries", process_id): reader.on_entry,
+        }
+        subscriber = Subscriber(control.server, control.tag, on_messages, subscribed, unsubscribed)
         async with running(
             self._serve_queue(self.queues.write, self._write, _SESSIONS_PER_WRITE),
             self._serve_queue(self.queues.fetch, self._fetch, _SESSIONS_PER_FETCH),

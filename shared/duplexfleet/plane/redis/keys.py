@@ -52,6 +52,7 @@ LAYOUT = {
     "recording": "session:{}:recording",
     "turns": "session:{}:turns",
     "notifications": "doorbell:{}",
+    "entries": "doorbell:{}:entries",
     "probe": "probe",
     "slot": "slot",
     "jobs": "jobs",

@@ -1,14 +1,17 @@
-"""What arrives on a process's pub/sub channel.
+"""What arrives on a process's pub/sub channels.
 
 Any message may be lost. The next sync or advertisement makes up for it, except for `DRAIN`, which
 is stored nowhere and which its sender repeats.
 """
 
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 _HEADER = struct.Struct(">B32sQI")  # kind, session, sequence number, length of the body
+
+OnNotification = Callable[[int, str, int, bytes], None]  # Given what `parse` yields.
 
 
 class Notification(IntEnum):
@@ -18,6 +21,7 @@ class Notification(IntEnum):
     OFFER = 4  # This worker has been chosen for a session, and should advertise to get it.
     CHANGED = 5  # A side has a new owner, or the session is to end. A sync tells which.
     DRAIN = 6  # An operator asks this worker to drain.
+    ENTRY_FOLLOWS = 7  # As `ENTRY`, but its body is a message of its own on the entries channel.
 
 
 def pack(kind: Notification) -> bytes:
@@ -33,3 +37,27 @@ def parse(message: bytes) -> Iterator[tuple[int, str, int, bytes]]:
         start = body_start + length
         if start <= len(message):
             yield kind, session.decode("latin-1"), seq, message[body_start:start]
+
+
+class NotificationReader:
+    """Joins one connection's two channels, so that an `ENTRY_FOLLOWS` is passed on as an `ENTRY`.
+
+    A script publishes its notifications and then their entries, with nothing in between.
+    """
+
+    def __init__(self, on_notification: OnNotification) -> None:
+        self._on_notification = on_notification
+        self._announced: deque[tuple[str, int]] = deque()
+
+    def on_notifications(self, message: bytes) -> None:
+        self._announced.clear()  # The entries of any that are left were lost with a connection.
+        for kind, session, seq, body in parse(message):
+            if kind == Notification.ENTRY_FOLLOWS:
+                self._announced.append((session, seq))
+            else:
+                self._on_notification(kind, session, seq, body)
+
+    def on_entry(self, entry: bytes) -> None:
+        if self._announced:
+            session, seq = self._announced.popleft()
+            self._on_notification(Notification.ENTRY, session, seq, entry)

@@ -1,7 +1,7 @@
 """A process's pub/sub connection to one shard."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import hiredis
@@ -16,9 +16,10 @@ _PING = hiredis.pack_command(("PING",))
 
 
 class Subscriber:
-    """Owns a connection that is subscribed to one pub/sub channel, and reconnects it for ever.
+    """Owns a connection that is subscribed to some pub/sub channels, and reconnects it for ever.
 
-    On a cluster the channel is a sharded one, which only the primary of its `tag` serves.
+    `on_messages` has the function for each channel's messages. On a cluster the channels are
+    sharded ones, which only the primary of their `tag` serves.
 
     It never raises. It calls `on_failure` when the connection fails. Messages that are published
     before it is back are lost, so it calls `on_subscribed` after every subscription.
@@ -28,15 +29,13 @@ class Subscriber:
         self,
         server: RedisServer,
         tag: str,
-        channel: str,
-        on_message: Callable[[bytes], None],
+        on_messages: Mapping[str, Callable[[bytes], None]],
         on_subscribed: Callable[[], None],
         on_failure: Callable[[], None],
     ) -> None:
         self._server = server
         self._tag = tag
-        self._channel = channel
-        self._on_message = on_message
+        self._on_messages = {channel.encode(): take for channel, take in on_messages.items()}
         self._on_subscribed = on_subscribed
         self._on_failure = on_failure
         self._heard = False
@@ -75,7 +74,7 @@ class Subscriber:
 
     async def _subscribe(self, protocol: ReplyProtocol, verb: str) -> None:
         """Return if a ping gets no answer. Without pings, a dropped connection would look idle."""
-        command = hiredis.pack_command((verb, self._channel))  # type: ignore[arg-type]
+        command = hiredis.pack_command((verb, *self._on_messages))  # type: ignore[arg-type]
         self._heard = True
         while self._heard:
             self._heard = False
@@ -88,8 +87,8 @@ class Subscriber:
         if isinstance(reply, Exception):
             self._failed.set()
         elif reply[0] in (b"message", b"smessage"):
-            self._on_message(reply[2])
-        elif reply[0] in (b"subscribe", b"ssubscribe"):
+            self._on_messages[reply[1]](reply[2])
+        elif reply[0] in (b"subscribe", b"ssubscribe") and reply[2] == len(self._on_messages):
             self._on_subscribed()
         elif reply[0] == b"sunsubscribe":  # A node says this when the channel's slot has left it.
             self._failed.set()

@@ -9,10 +9,10 @@
 -- after its length.
 
 --#include keys: recording_key, session_key
---#include constants: CHECKPOINT_READ_SUFFIX, CHECKPOINT_WROTE_SUFFIX, ENTRY, STREAM_BASE_SUFFIX
+--#include constants: CHECKPOINT_READ_SUFFIX, CHECKPOINT_WROTE_SUFFIX, STREAM_BASE_SUFFIX
 --#include redis/clock: is_future
 --#include redis/memory: BACKLOG_SHARE, STORAGE_SHARE, free_bytes_below
---#include redis/notifications: notify, publish
+--#include channel/entries: notify_entry, publish_with_entries
 --#include channel/sides: CHECKPOINT_KEY, CLOSED_BY_SIDE, NO_CHECKPOINT, PEER, STREAM_KEY
 
 local side, process = ARGV[2], ARGV[3]
@@ -25,6 +25,10 @@ local SMALL_BACKLOG_BYTES = 262144
 local ENTRY_FIELD = 'e' -- The field of a stream's record that has the entry's bytes.
 local RECORDING_OVERHEAD_BYTES = 32
 local LOST_GENERATION = -1 -- It is below any generation that an owner can claim.
+
+-- These are joined once, and not for each session.
+local FENCE, UNTIL, WROTE = side .. '_fence', side .. '_until', side .. '_wrote'
+local STREAM_BASE, GENERATION = side .. STREAM_BASE_SUFFIX, side .. '_generation'
 
 local arguments_read = 3
 local function next_argument()
@@ -47,7 +51,7 @@ local function store_checkpoint(id, generation, fields, commit, kept_until)
   local checkpoint_read_seq, checkpoint_wrote_seq, field_count = unpack(commit, 1, 3)
   if redis.call('HLEN', key) ~= tonumber(field_count) then return false end
   for i = 4, #commit do redis.call('HDEL', key, commit[i]) end
-  redis.call('HSET', session_key(id), side .. '_generation', generation,
+  redis.call('HSET', session_key(id), GENERATION, generation,
     side .. CHECKPOINT_READ_SUFFIX, checkpoint_read_seq,
     side .. CHECKPOINT_WROTE_SUFFIX, checkpoint_wrote_seq)
   return true
@@ -71,10 +75,10 @@ end
 
 -- Returns nil if the write was accepted.
 local function write(id, fence, backlog_bytes, first_seq, entries, generation, fields, commit)
+  local key = session_key(id)
   local owner, owner_fence, lease_until, wrote_seq, base_seq, stored_generation,
-    peer_process, worker_until, kept_until, max_recording_bytes = unpack(redis.call('HMGET', session_key(id),
-      side, side .. '_fence', side .. '_until', side .. '_wrote', side .. STREAM_BASE_SUFFIX,
-      side .. '_generation', peer, 'worker_until', 'kept_until', 'recording_bytes'))
+    peer_process, worker_until, kept_until, max_recording_bytes = unpack(redis.call('HMGET', key,
+      side, FENCE, UNTIL, WROTE, STREAM_BASE, GENERATION, peer, 'worker_until', 'kept_until', 'recording_bytes'))
   if owner ~= process or owner_fence ~= fence or not is_future(lease_until) then return 'refused' end
   if #entries > 0 and worker_until ~= CLOSED_BY_SIDE and not has_memory_for(backlog_bytes) then return 'no_memory' end
   wrote_seq, stored_generation = tonumber(wrote_seq), tonumber(stored_generation) or 0
@@ -85,22 +89,21 @@ local function write(id, fence, backlog_bytes, first_seq, entries, generation, f
   local has_gap = first_seq > wrote_seq + 1 or generation > stored_generation + 1
   local is_new_checkpoint = generation > stored_generation
   if has_gap or (is_new_checkpoint and not store_checkpoint(id, generation, fields, commit, kept_until)) then
-    redis.call('HSET', session_key(id), side .. '_generation', LOST_GENERATION,
-      side .. CHECKPOINT_WROTE_SUFFIX, NO_CHECKPOINT)
+    redis.call('HSET', key, GENERATION, LOST_GENERATION, side .. CHECKPOINT_WROTE_SUFFIX, NO_CHECKPOINT)
     return 'refused'
   end
 
   -- Entries up to `wrote_seq` are skipped: they come again when the reply to a write was lost.
   local stream, last_seq = STREAM_KEY[side](id), first_seq + #entries - 1
   if last_seq <= wrote_seq then return end
-  redis.call('HSET', session_key(id), side .. '_wrote', last_seq)
+  redis.call('HSET', key, WROTE, last_seq)
   -- A gateway may still write after the worker has closed the session. Nobody will read that input,
   -- so it is not stored. It was counted above so that the gateway's next write shows no gap.
   if worker_until == CLOSED_BY_SIDE then return end
   for seq = wrote_seq + 1, last_seq do
     local entry = entries[seq - first_seq + 1]
     redis.call('XADD', stream, seq .. '-0', ENTRY_FIELD, entry)
-    notify(peer_process, ENTRY, id, seq, #entry <= MAX_PUBLISHED_BYTES and entry or '')
+    notify_entry(peer_process, id, seq, #entry <= MAX_PUBLISHED_BYTES and entry or '')
     if max_recording_bytes then add_to_recording(id, seq, entry, max_recording_bytes) end
   end
   -- A stream that XADD has just created has no expiry yet.
@@ -116,5 +119,5 @@ while arguments_read < #ARGV do
   local failure = write(id, fence, backlog_bytes, first_seq, entries, generation, fields, commit)
   if failure then failures[#failures + 1] = { id, failure } end
 end
-publish()
+publish_with_entries()
 return failures
