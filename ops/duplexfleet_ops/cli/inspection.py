@@ -44,11 +44,13 @@ def parse(
 
 
 def parse_for_redis(
-    parser: argparse.ArgumentParser, argv: list[str]
+    parser: argparse.ArgumentParser, argv: list[str], **own_settings: type[Settings]
 ) -> tuple[argparse.Namespace, RedisSettings]:
     """For the commands that cannot go through a gateway."""
-    parser.epilog = f"{_ABOUT_UP} Only --json and the flags for Redis also read DUPLEXFLEET_<FLAG>."
-    given = _given(parser, argv, {"Redis": RedisSettings})
+    groups: dict[str, type[Settings]] = {**own_settings, "Redis": RedisSettings}
+    titles = " and ".join(groups)
+    parser.epilog = f"{_ABOUT_UP} Only --json and the {titles} flags also read DUPLEXFLEET_<FLAG>."
+    given = _given(parser, argv, groups)
     return argparse.Namespace(**given), locate_redis(given, _say_which)
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "limits": "show or change the fleet's limits while it runs",
     "keys": "create, list or revoke tenants' API keys",
     "usage": "show what each tenant has used",
+    "copy": "copy API keys, limits and usage to another fleet, such as one on a cluster",
     "doctor": "check Redis, the workers and this machine, and say what to fix",
     "export": "write a recorded session to a file",
     "replay": "run a recording against a model, and show the differences",

@@ -10,6 +10,7 @@ from duplexfleet.admin.errors import (
 )
 from duplexfleet.admin.fleet import FleetAdmin
 from duplexfleet.admin.results import (
+    Copy,
     Export,
     KeyInfo,
     Limits,
@@ -26,6 +27,7 @@ from duplexfleet.timing.turn import Turn
 
 __all__ = [
     "AmbiguousError",
+    "Copy",
     "Export",
     "FleetAdmin",
     "KeyInfo",

@@ -13,8 +13,10 @@ from msgspec import UNSET, UnsetType, structs
 
 from duplexfleet.admin.backend import Backend
 from duplexfleet.admin.errors import AmbiguousError, NotFoundError, WaitTimeoutError
+from duplexfleet.admin.redis_backend import RedisBackend
 from duplexfleet.admin.requests import KeyRequest, LimitsChange, SessionFilter, checked, tenant_name
 from duplexfleet.admin.results import (
+    Copy,
     Export,
     KeyInfo,
     Limits,
@@ -192,6 +194,16 @@ class FleetAdmin:
 
     async def usage(self) -> list[TenantUsage]:
         return await self._backend.usage()
+
+    async def copy_to(self, target: "FleetAdmin") -> Copy:
+        """Copy the API keys, the limits and the usage to another fleet. It is safe to repeat.
+
+        Raises `SetupError` if both are one fleet, or if either was reached through a gateway.
+        """
+        ours, theirs = self._backend, target._backend
+        if not (isinstance(ours, RedisBackend) and isinstance(theirs, RedisBackend)):
+            raise SetupError("a copy cannot go through a gateway: connect to both fleets' Redis")
+        return await ours.copy_to(theirs)
 
     async def _id_of(self, session: SessionInfo | str) -> str:
         return (await self.session(session) if isinstance(session, str) else session).id

@@ -14,6 +14,7 @@ from duplexfleet.admin.errors import (
 )
 from duplexfleet.admin.requests import KeyRequest, LimitsChange, SessionFilter
 from duplexfleet.admin.results import (
+    Copy,
     KeyInfo,
     Limits,
     NewKey,
@@ -196,6 +197,11 @@ class RedisBackend:
         tenants = dict.fromkeys(key.tenant for key in await self.keys())
         with _admin_errors():
             return [_tenant_usage(name, await self._plane.usage(name)) for name in tenants]
+
+    async def copy_to(self, target: "RedisBackend") -> Copy:
+        """This is no step of a `Backend`, because a gateway never hands out keys' digests."""
+        with _admin_errors():
+            return Copy(**(await self._plane.copy_to(target._plane))._asdict())
 
 
 @contextlib.asynccontextmanager

@@ -83,6 +83,17 @@ class TenantUsage(Struct, frozen=True, kw_only=True):
     output_tokens: int
 
 
+class Copy(Struct, frozen=True, kw_only=True):
+    """What one copy has changed in the target fleet."""
+
+    added_keys: int
+    revoked_keys: int  # Those that were valid there.
+    changed_limits: int
+    kept_limits: list[str]  # The names of those that the target has set differently by itself.
+    tenants_with_new_usage: int
+    not_saved_because: str | None  # Why a crash of the target could undo those revocations.
+
+
 class Export(Struct, frozen=True, kw_only=True):
     """A recording that has been written to a file."""
 

@@ -22,6 +22,7 @@ from duplexfleet.plane.redis.connection import (
     open_connection,
 )
 from duplexfleet.plane.redis.startup import RedisAccessError, RedisUnreachableError
+from duplexfleet.plane.tenants.copying import CopyCounts, copy_fleet
 from duplexfleet.plane.tenants.credentials import (
     ANONYMOUS,
     OPERATOR,
@@ -88,6 +89,9 @@ class Fleet:
 
     async def usage(self, tenant: str) -> UsageTotals:
         return await read_usage(self._reads, tenant)
+
+    async def copy_to(self, target: "Fleet") -> CopyCounts:
+        return await copy_fleet(self._reads, target._reads)
 
     async def job_backlog(self) -> JobBacklog:
         return await read_backlog(self._reads)

@@ -31,6 +31,7 @@ def _check_token(value: object) -> object:
 
 
 Token = Annotated[SecretStr, BeforeValidator(_check_token)]
+Prefix = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")]
 
 
 def check_http_url(url: str) -> str:
@@ -88,7 +89,7 @@ class RedisSettings(Settings):
         repr=False,
         description="redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://",
     )
-    redis_prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = Field(
+    redis_prefix: Prefix = Field(
         default="duplexfleet", description="prefix of every key, so that fleets can share one Redis"
     )
     redis_password: Token | None = Field(
