@@ -106,6 +106,14 @@ groups:
           summary: Redis answers gateway {{ $labels.instance }}, but refuses its writes.
           description: It is a replica, cannot save, or its ACL has changed. Run `duplexfleet doctor`.
 
+      - alert: DuplexfleetRedisPrimaryFailing
+        expr: max by (namespace) (duplexfleet_redis_failing_primaries) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A primary of the Redis Cluster takes no writes, and no replica has taken over.
+          description: Its calls end after --outage-timeout, and the others go on. Run `duplexfleet doctor`.
+
       - alert: DuplexfleetRedisNearlyFull
         expr: max by (namespace) (duplexfleet_redis_memory_ratio) > 0.8
         for: 2m

@@ -1,5 +1,6 @@
 """A gateway's metrics. No label takes a caller's text: each is a route, a kind or a known code."""
 
+import asyncio
 import contextlib
 import dataclasses
 from collections import deque
@@ -111,12 +112,17 @@ class GatewayMetrics:
         def gauge_of(name: str, meaning: str, value: float) -> None:
             Gauge(f"duplexfleet_{name}", meaning, registry=now).set(value)
 
-        redis, pools = await fleet.redis_condition(), []
+        redis, others = await asyncio.gather(
+            fleet.redis_condition(), fleet.other_primaries_conditions()
+        )
+        pools = []
         is_up = redis.status != "redis_unavailable"
         gauge_of("redis_up", "Whether this gateway reaches Redis", is_up)
         gauge_of("redis_writable", "Whether Redis takes the fleet's writes", redis.is_writable)
-        if redis.is_writable:
-            gauge_of("redis_memory_ratio", "Share of maxmemory in use", redis.memory_ratio)
+        failing = sum(not other.is_writable for other in others)
+        gauge_of("redis_failing_primaries", "Other primaries that take no writes", failing)
+        if ratios := [each.memory_ratio for each in (redis, *others) if each.is_writable]:
+            gauge_of("redis_memory_ratio", "The fullest primary's share of maxmemory", max(ratios))
         with contextlib.suppress(RedisUnavailableError):
             if is_up:
                 pools = [_gauges_of(pool) for pool in await fleet.workers.pools()]

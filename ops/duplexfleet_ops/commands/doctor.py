@@ -2,14 +2,17 @@
 
 import argparse
 import logging
+from collections.abc import AsyncIterator, Iterable
 
 import uvloop
+from pydantic import Field
 
 from duplexfleet import json
 from duplexfleet.errors import SetupError, excerpt
-from duplexfleet.plane.fleet import RedisUnavailableError, connect
-from duplexfleet.process.settings import RedisSettings
+from duplexfleet.plane.fleet import Fleet, RedisUnavailableError, connect
+from duplexfleet.process.settings import PlaneSettings, RedisSettings, Settings
 from duplexfleet_ops.cli import inspection
+from duplexfleet_ops.doctor.cluster import check_cluster, check_primaries
 from duplexfleet_ops.doctor.findings import Finding
 from duplexfleet_ops.doctor.jobs import check_jobs
 from duplexfleet_ops.doctor.machine import check_machine
@@ -19,11 +22,20 @@ from duplexfleet_ops.doctor.workers import check_workers
 _MAX_FOUND_CHARS = 1000
 
 
+class DoctorSettings(Settings):
+    outage_timeout_s: float = Field(
+        default=PlaneSettings().outage_timeout_s,
+        gt=0,
+        description="the fleet's own, which a cluster's failover must fit into",
+    )
+
+
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    args, settings = inspection.parse_for_redis(parser, argv)
+    args, settings = inspection.parse_for_redis(parser, argv, cluster=DoctorSettings)
+    outage_timeout_s = DoctorSettings.load(vars(args)).outage_timeout_s
     logging.disable(logging.WARNING)  # A refusal by Redis is reported as a finding instead.
     try:
-        findings = [*uvloop.run(_check_fleet(settings)), *check_machine()]
+        findings = [*uvloop.run(_check_fleet(settings, outage_timeout_s)), *check_machine()]
     finally:
         logging.disable(logging.NOTSET)
     if args.json:
@@ -33,16 +45,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return int(any(finding.status == "fail" for finding in findings))
 
 
-async def _check_fleet(settings: RedisSettings) -> list[Finding]:
+async def _check_fleet(settings: RedisSettings, outage_timeout_s: float) -> list[Finding]:
     findings: list[Finding] = []
     try:
         async with connect(settings) as fleet:
-            health, limits = await fleet.redis_health(), await fleet.limits.read()
-            findings += check_redis(health, bool(limits) or await fleet.credentials.has_keys())
-            findings.append(check_access(await fleet.redis_condition(is_dry_run=True)))
-            pools, workers = await fleet.workers.pools(), await fleet.workers.live()
-            findings += check_workers(pools, workers, limits)
-            findings.append(check_jobs(await fleet.job_backlog()))
+            async for some in _run_checks(fleet, outage_timeout_s):
+                findings += some
     except SetupError as error:
         found, _, fix = str(error).rpartition(": ")  # These messages end with what to do.
         findings.append(Finding("redis", "fail", found, fix))
@@ -52,6 +60,21 @@ async def _check_fleet(settings: RedisSettings) -> list[Finding]:
         else:
             findings.append(Finding("access", "fail", "Redis stopped answering", "see its log"))
     return findings
+
+
+async def _run_checks(fleet: Fleet, outage_timeout_s: float) -> AsyncIterator[Iterable[Finding]]:
+    """A cluster's own state comes first, because it may be why the shared keys cannot be read."""
+    if cluster := await fleet.cluster_health():
+        yield check_cluster(cluster)
+    limits = await fleet.limits.read()
+    has_lasting_data = bool(limits) or await fleet.credentials.has_keys()
+    if cluster:
+        yield check_primaries(cluster.primaries, has_lasting_data, outage_timeout_s)
+    else:
+        yield check_redis(await fleet.redis_health(), has_lasting_data)
+        yield [check_access(await fleet.redis_condition(is_dry_run=True))]
+    yield check_workers(await fleet.workers.pools(), await fleet.workers.live(), limits)
+    yield [check_jobs(await fleet.job_backlog())]
 
 
 def _print(findings: list[Finding]) -> None:

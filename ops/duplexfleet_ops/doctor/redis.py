@@ -8,6 +8,7 @@ from duplexfleet_ops.doctor.findings import Finding
 
 ACCESS_FIX = "use a primary that can save to disk, and a user with the ACL in docs/redis.md"
 
+_MIN_MAJOR_VERSION = 7
 _STALLED_SESSION_BYTES = 80 * MIB
 _NEARLY_FULL, _FULL = 0.8, 0.9  # The latter is where admission stops.
 _USUAL_HARD_BYTES, _USUAL_SOFT_BYTES = 32 * MIB, 8 * MIB  # Redis's own defaults.
@@ -41,6 +42,9 @@ def _server(info: dict[str, str]) -> Finding:
     if info.get("role") == "slave":
         fix = "give --redis-url the primary, or redis+sentinel://HOST:PORT/SERVICE"
         return Finding("redis", "fail", f"{found} is a replica", fix)
+    # Connecting has checked only one of a cluster's nodes.
+    if int(info["redis_version"].partition(".")[0]) < _MIN_MAJOR_VERSION:
+        return Finding("redis", "fail", found, f"upgrade it to {_MIN_MAJOR_VERSION}.0 or later")
     return Finding("redis", "ok", found)
 
 

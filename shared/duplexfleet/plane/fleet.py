@@ -8,6 +8,11 @@ from duplexfleet.plane.admission.limits import RuntimeLimits
 from duplexfleet.plane.admission.pools import Pool
 from duplexfleet.plane.admission.registry import WorkerRegistry
 from duplexfleet.plane.admission.status import LiveWorker
+from duplexfleet.plane.inspect.cluster_health import (
+    ClusterHealth,
+    PrimaryHealth,
+    read_cluster_health,
+)
 from duplexfleet.plane.inspect.recordings import RecordingStore
 from duplexfleet.plane.inspect.redis_health import RedisHealth, read_redis_health
 from duplexfleet.plane.inspect.sessions import SessionDirectory, SessionInfo
@@ -15,7 +20,7 @@ from duplexfleet.plane.inspect.tap import StreamTap
 from duplexfleet.plane.inspect.timeline import TimelineReader
 from duplexfleet.plane.inspect.turns import read_turns
 from duplexfleet.plane.jobs.backlog import JobBacklog, read_backlog
-from duplexfleet.plane.redis.condition import RedisCondition, read_condition
+from duplexfleet.plane.redis.condition import RedisCondition, read_condition, read_other_conditions
 from duplexfleet.plane.redis.connection import (
     PipelinedConnection,
     RedisUnavailableError,
@@ -42,12 +47,14 @@ __all__ = [
     "OPERATOR",
     "ApiKey",
     "Caller",
+    "ClusterHealth",
     "CredentialStore",
     "Fleet",
     "JobBacklog",
     "LiveWorker",
     "NotSavedError",
     "Pool",
+    "PrimaryHealth",
     "RedisAccessError",
     "RedisCondition",
     "RedisHealth",
@@ -97,11 +104,21 @@ class Fleet:
         return await read_backlog(self._reads)
 
     async def redis_condition(self, is_dry_run: bool = False) -> RedisCondition:
-        """Unlike the other calls, this one reports an outage instead of raising it."""
+        """Unlike the other calls, this one reports an outage instead of raising it.
+
+        On a cluster it is that of control's primary, without which nobody is admitted.
+        """
         return await read_condition(self._reads, is_dry_run)
+
+    async def other_primaries_conditions(self) -> list[RedisCondition]:
+        """The same for the rest of a cluster's primaries. Without a cluster there are none."""
+        return await read_other_conditions(self._reads)
 
     async def redis_health(self) -> RedisHealth:
         return await read_redis_health(self._reads)
+
+    async def cluster_health(self) -> ClusterHealth | None:
+        return await read_cluster_health(self._reads)
 
 
 class SeparateFleet(Fleet):

@@ -24,12 +24,15 @@ tests:
       - {series: 'duplexfleet_redis_writable{namespace="replica", instance="a"}', values: 1 0x5}
       - {series: 'duplexfleet_redis_memory_ratio{namespace="full", instance="a"}', values: 0.85x6}
       - {series: 'duplexfleet_redis_memory_ratio{namespace="well", instance="a"}', values: 0.5x6}
+      - {series: 'duplexfleet_redis_failing_primaries{namespace="short", instance="a"}', values: 0 1x5}
+      - {series: 'duplexfleet_redis_failing_primaries{namespace="well", instance="a"}', values: 0x4 1 0}
     promql_expr_test:
       - expr: *firing
         eval_time: 5m
         exp_samples:
           - {labels: '{alertname="DuplexfleetRedisRefusesWrites", namespace="replica"}', value: 1}
           - {labels: '{alertname="DuplexfleetRedisNearlyFull", namespace="full"}', value: 1}
+          - {labels: '{alertname="DuplexfleetRedisPrimaryFailing", namespace="short"}', value: 1}
 
   - name: All gateways vanish, or one is replaced
     interval: 1m

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError, as_fields
 
 _PINGS = 15
-_CONFIG = "client-output-buffer-limit", "save"
+_CONFIG = (
+    "client-output-buffer-limit",
+    "save",
+    "cluster-require-full-coverage",
+    "cluster-node-timeout",
+)
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,16 @@ class RedisHealth:
 
 
 async def read_redis_health(connection: PipelinedConnection) -> RedisHealth:
-    lines = (await connection.command("INFO")).decode().splitlines()
-    info = dict(line.split(":", 1) for line in lines if ":" in line)
+    info = await read_info(connection, "INFO")
     pings = [await _ping(connection) for _ in range(_PINGS)]
     round_trip_ms = statistics.median(trip_ms for trip_ms, _ in pings)
     _, clock_ahead_ms = min(pings)
     return RedisHealth(info, await _config(connection), round_trip_ms, clock_ahead_ms)
+
+
+async def read_info(connection: PipelinedConnection, *command: str) -> dict[str, str]:
+    lines = (await connection.command(*command)).decode().splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
 async def _ping(connection: PipelinedConnection) -> tuple[float, float]:

@@ -1,12 +1,17 @@
 """Whether Redis can serve the fleet now. Start-up, `/ready`, the metrics and `doctor` all ask."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
+from duplexfleet.plane.redis.cluster import Address
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
+from duplexfleet.plane.redis.keys import CONTROL
 from duplexfleet.plane.redis.scripts import Script
 
 PROBE = Script("redis", "probe")
+
+_OTHER_PRIMARY_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,25 @@ async def read_condition(
         message = f"Redis has used {ratio:.0%} of its maxmemory, so no new session is admitted"
         return RedisCondition("redis_full", message, ratio)
     return RedisCondition("ok", memory_ratio=ratio)
+
+
+def primaries_of(connection: PipelinedConnection) -> dict[Address, PipelinedConnection]:
+    """A view of one shard of each primary, which is control where it can be."""
+    if not (cluster := connection.server.cluster):
+        return {}
+    tags = cluster.primaries | {cluster.owner(CONTROL): CONTROL}
+    return {address: connection.shard(tags[address]) for address in sorted(tags)}
+
+
+async def read_other_conditions(connection: PipelinedConnection) -> list[RedisCondition]:
+    """The condition of each of a cluster's primaries but control's, all within one short wait."""
+
+    async def read_briefly(shard: PipelinedConnection) -> RedisCondition:
+        try:
+            async with asyncio.timeout(_OTHER_PRIMARY_TIMEOUT_S):
+                return await read_condition(shard)
+        except TimeoutError:
+            return RedisCondition("redis_unavailable", "a primary did not answer in time")
+
+    others = (shard for shard in primaries_of(connection).values() if shard.tag != CONTROL)
+    return await asyncio.gather(*map(read_briefly, others))
