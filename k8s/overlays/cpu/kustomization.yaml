@@ -6,6 +6,7 @@ namespace: duplexfleet
 resources: [../../base]
 # For an Ingress in place of the Gateway API route:
 # components: [../../components/ingress]
+# For a Redis Cluster of yours, put ../../components/redis-cluster in that list.
 
 images:
   - {name: duplexfleet-gateway, newName: registry.example.com/duplexfleet-gateway, newTag: 0.1.0}

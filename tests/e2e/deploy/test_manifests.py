@@ -8,6 +8,7 @@ import yaml
 from cloudcoil.models.keda.v1alpha1 import ScaledObject
 
 from duplexfleet.media.decoders.pool import DecoderPool
+from duplexfleet.plane.redis.server import RedisServer
 from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.routes.jobs.service import JobService
 from duplexfleet_gateway.session.gateway import Gateway
@@ -21,6 +22,7 @@ KUBERNETES_VERSIONS = "1.30", "1.37"  # The oldest that has preStop's sleep, and
 KINDS = set(installed_kinds()) - {"echo"}
 POOLS = {f"worker-{kind}" for kind in KINDS}
 WITH_INGRESS = "# components:", "components:"
+WITH_CLUSTER = WITH_INGRESS, ("components/ingress", "components/redis-cluster")
 
 
 @pytest.fixture(params=OVERLAYS)
@@ -40,7 +42,7 @@ def validate(resource):
 
 def test_every_resource_fits_its_schema():
     resources = [resource for overlay in OVERLAYS for resource in render(overlay)]
-    resources += render_edited("cpu", WITH_INGRESS)
+    resources += render_edited("cpu", WITH_INGRESS) + render_edited("cpu", *WITH_CLUSTER)
     for resource in {repr(resource): resource for resource in resources}.values():
         validate(resource)
 
@@ -200,6 +202,26 @@ def test_the_ingress_outlasts_an_idle_call_and_passes_the_largest_upload():
     limits = GatewaySettings()
     assert min(int(proxy["read-timeout"]), int(proxy["send-timeout"])) > limits.idle_timeout_s
     assert int(proxy["body-size"].removesuffix("m")) * 2**20 > limits.max_upload_bytes
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_cluster_component_leads_every_process_to_a_cluster_and_drops_the_one_redis(overlay):
+    manifests, usual = render_edited(overlay, *WITH_CLUSTER), render(overlay)
+    assert manifests.pods.keys() == usual.pods.keys() - {"redis"}
+    policy = manifests.named("NetworkPolicy", "redis-clients")
+    assert [r for r in manifests if r["metadata"]["name"].startswith("redis")] == [policy]
+    (settings,) = manifests.of("ConfigMap")
+    for pod in manifests.pods.values():
+        (source,) = pod["spec"]["containers"][0]["envFrom"]
+        assert source["configMapRef"]["name"] == settings["metadata"]["name"]
+    assert settings["data"]["DUPLEXFLEET_LOG_FORMAT"] == "json"
+    ((host, port),) = RedisServer(settings["data"]["DUPLEXFLEET_REDIS_URL"]).seeds
+    assert manifests.selected_by(policy["spec"]["podSelector"]) == manifests.pods.keys()
+    to_cluster, to_dns = policy["spec"]["egress"]
+    namespace = {"matchLabels": {"kubernetes.io/metadata.name": host.split(".")[1]}}
+    assert to_cluster == {"to": [{"namespaceSelector": namespace}], "ports": [{"port": port}]}
+    assert {each["port"] for each in to_dns["ports"]} == {53}
+    assert manifests.of("ScaledObject") == usual.of("ScaledObject")
 
 
 def paths_of(routes):
