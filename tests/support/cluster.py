@@ -52,10 +52,11 @@ class Cluster(contextlib.ExitStack):
             redis.RedisCluster("127.0.0.1", self.nodes[0].port, require_full_coverage=False)
         )
 
-    def _start_node(self):
+    def _start_node(self, *own_options):
         bus_port = free_port()
         (folder := self._folder / f"node-{bus_port}").mkdir()
-        node = self.enter_context(Redis(folder, *self._options, "--cluster-port", bus_port))
+        options = *self._options, *own_options, "--cluster-port", bus_port
+        node = self.enter_context(Redis(folder, *options))
         node.bus_port, node.id = bus_port, ask(node, "CLUSTER", "MYID")
         self.nodes.append(node)
         return node

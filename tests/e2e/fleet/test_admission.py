@@ -69,7 +69,7 @@ async def test_a_raised_limit_that_redis_loses_ends_no_older_call(fleet):
     flags = "--max-sessions", 1, "--lease-ttl", 20
     old, new = fleet.gateway(*flags), fleet.gateway(*flags, in_process=True)
     async with dial(old, model="echo") as older:
-        fleet.redis.client.hset(f"{fleet.prefix}:v1:limits", "max_sessions", 5)
+        fleet.redis.client.hset(fleet.key("limits"), "max_sessions", 5)
         async with dial(new, model="echo"):
             old.signal(signal.SIGSTOP)
             fleet.redis.client.delete(*fleet.keys())

@@ -126,10 +126,10 @@ async def test_a_recording_makes_room_only_once_it_is_in_the_folder(in_process_f
         async with dial(gateway, model="echo", session_id=name) as wire:
             session = client.get(*fleet.keys(f"name:{name}")).decode()
             # As if another runner had begun to write it.
-            client.set(mark := f"{fleet.prefix}:v1:exported:{session}", "writing")
+            client.set(mark := fleet.key("exported", session), "writing")
             await wire.finish()
         await eventually(lambda: not fleet.sessions())
-        record = f"{fleet.prefix}:v1:session:{session}"
+        record = fleet.key("session", session)
         await eventually(lambda: client.hget(record, "gateway_until") == b"0")
         return session, mark
 

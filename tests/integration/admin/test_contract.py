@@ -23,6 +23,11 @@ from tests.support.wire import dial
 AWKWARD = "a\u2028b\x85c\n"  # Each of these ends a line for some reader.
 
 
+@pytest.fixture(scope="module")
+def module_fleet(module_fleet_on_each):
+    return module_fleet_on_each
+
+
 @pytest.fixture(params=["redis", "gateway"])
 def way(request, live):
     return through_redis(live.fleet) if request.param == "redis" else through_gateway(live.gateway)
@@ -246,10 +251,10 @@ async def test_an_address_that_is_not_valid_is_no_outage(argument):
 
 async def test_reading_needs_only_the_manuals_read_only_user(live, name, tmp_path):
     rule = re.search(r"ACL SETUSER .*", (ROOT / "docs" / "operations.md").read_text())[0]
-    client = live.fleet.redis.client
-    client.execute_command(
-        *rule.replace("duplexfleet", live.fleet.prefix).replace("reader", name).split()
-    )
+    rule = rule.replace("duplexfleet", live.fleet.prefix).replace("reader", name)
+    clients = [node.client for node in getattr(live.fleet.redis, "nodes", [live.fleet.redis])]
+    for client in clients:
+        client.execute_command(*rule.split())
     reader = through_redis(live.fleet, live.fleet.redis_url.replace("://", f"://{name}:PASSWORD@"))
     async with admin.connect(**reader) as fleet, live.call(live.acme, name) as wire:
         for listing in (fleet.sessions, fleet.workers, fleet.pools, fleet.keys, fleet.usage):
@@ -258,7 +263,7 @@ async def test_reading_needs_only_the_manuals_read_only_user(live, name, tmp_pat
         await fleet.turns(name)
         await fleet.export(name, tmp_path / "call.zip")
         assert [row async for row in fleet.events(name)]
-        refused = {entry["object"] for entry in client.acl_log() if entry["username"] == name}
+        refused = {e["object"] for c in clients for e in c.acl_log() if e["username"] == name}
         assert refused <= {"client|setinfo"}
 
         changes = fleet.kick(name), fleet.drain(live.echo.id), fleet.set_limits(max_sessions=0)

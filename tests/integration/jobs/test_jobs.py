@@ -83,7 +83,8 @@ def tenant(live):
 
 def put_sample_into(fleet):
     client = fleet.redis.client
-    stored = json.loads(SAMPLE.read_text().replace("duplexfleet:v1:", f"{fleet.prefix}:v1:"))
+    prefix = fleet.key("jobs").removesuffix("jobs")
+    stored = json.loads(SAMPLE.read_text().replace("duplexfleet:v1:", prefix))
     for key, value in stored["strings"].items():
         client.set(key, value, ex=600)
     for key, members in stored["sorted_sets"].items():
@@ -218,7 +219,7 @@ def test_a_running_job_shows_its_progress_and_stops_when_it_is_cancelled(live, j
     for _ in range(2):
         assert jobs.post(f"jobs/{job_id}/cancel").json()["status"] == "cancelled"
     until(lambda: not live.fleet.sessions())
-    assert live.fleet.keys(f"job:{job_id}*") == [f"{live.fleet.prefix}:v1:job:{job_id}"]
+    assert live.fleet.keys(f"job:{job_id}*") == [live.fleet.key("job", job_id)]
 
 
 def test_a_recording_is_exported_to_its_tenant_and_to_the_folder(live, jobs, tenant):
@@ -350,7 +351,7 @@ def test_a_tenant_sees_only_its_own_jobs(live, jobs, tenant):
     assert theirs.listed() == []
     assert tenant("acme").listed() == jobs.listed(limit=3) == ids[::-1]
     assert jobs.status(ids[0])["tenant"] == "acme"
-    until(lambda: live.fleet.redis.client.hget(f"{live.fleet.prefix}:v1:usage:acme", "sessions"))
+    until(lambda: live.fleet.redis.client.hget(live.fleet.key("usage", "acme"), "sessions"))
 
     page = ours.get("jobs?limit=2").json()
     assert (page["has_more"], page["after"]) == (True, ids[1])

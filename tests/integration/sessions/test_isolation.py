@@ -13,11 +13,12 @@ from tests.support.wire import b64, dial, refusal, spoken
 
 
 @pytest.mark.parametrize("damaged", ["in", "out", "worker"])
-async def test_a_session_whose_keys_are_damaged_fails_alone(fleet, damaged):
+async def test_a_session_whose_keys_are_damaged_fails_alone(fleet_on_each, damaged):
+    fleet = fleet_on_each
     worker, gateway = fleet.worker("echo"), fleet.gateway()
     async with counting(gateway) as neighbour, dial(gateway, model="echo", session_id="x") as wire:
-        session = fleet.redis.client.get(f"{fleet.prefix}:v1:name:x").decode()
-        fleet.redis.client.set(f"{fleet.prefix}:v1:session:{session}:{damaged}", "text", ex=60)
+        session = fleet.redis.client.get(fleet.key("name", "x")).decode()
+        fleet.redis.client.set(f"{fleet.key('session', session)}:{damaged}", "text", ex=60)
         await wire.say("hello")
         error = (await wire.until("error"))[-1]
         await neighbour.goes_on()

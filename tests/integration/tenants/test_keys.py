@@ -27,6 +27,11 @@ ECHO = "/v1/mage-vl/duplex"
 
 
 @pytest.fixture(scope="module")
+def module_fleet(module_fleet_on_each):
+    return module_fleet_on_each
+
+
+@pytest.fixture(scope="module")
 def gateways(module_fleet):
     kinds = ("echo",), MIRROR, MUTE, ("video", "--model", "preview")
     workers = [module_fleet.worker(*kind, wait=False) for kind in kinds]
@@ -52,7 +57,7 @@ async def test_a_key_is_made_listed_used_and_revoked(module_fleet, gateways):
     key = made.stdout.strip()
     (listed,) = json.loads(command("keys", "list", tenant, "--json").stdout)
     assert (listed["max_sessions"], listed["models"]) == (3, ["echo", "voice"])
-    stored = module_fleet.redis.client.hget(f"{module_fleet.prefix}:v1:keys", listed["id"])
+    stored = module_fleet.redis.client.hget(module_fleet.key("api_keys"), listed["id"])
     assert key[-48:] not in stored.decode() + json.dumps(listed)
     assert await outcome(gateways[0], key[:-1] + ("0" if key[-1] != "0" else "1")) == 403
     async with dial(gateways[0], model="echo", options=bearing(key)) as wire:
@@ -92,7 +97,7 @@ async def test_the_first_key_closes_an_open_fleet_for_good(fleet):
         403,
         "admitted",
     ]
-    fleet.redis.client.delete(f"{fleet.prefix}:v1:keys")  # As when Redis restarts empty.
+    fleet.redis.client.delete(fleet.key("api_keys"))  # As when Redis restarts empty.
     assert [await outcome(gateway, offer) for offer in (None, key)] == [403, 403]
 
 
@@ -153,7 +158,7 @@ async def test_usage_adds_up_over_a_tenants_keys_and_routes(module_fleet, gatewa
             await wire.send("input_audio_buffer.append", audio=b64(bytes(20)))
         await wire.send("response.create")
         await wire.until("response.done")
-    usage = f"{module_fleet.prefix}:v1:usage:metered"
+    usage = module_fleet.key("usage", "metered")
     await eventually(lambda: module_fleet.redis.client.hget(usage, "output_tokens"))
     rows = json.loads(module_fleet.command("usage", "--json").stdout)
     (row,) = [row for row in rows if row.pop("tenant") == "metered"]
@@ -172,8 +177,8 @@ async def test_a_kick_frees_a_slot_that_is_held_for_a_resume(module_fleet, gatew
     async with call(gateways[0], ECHO, bearing(key), model="echo", session_id="h", resume=1) as w:
         await w.until("session.created")
         w.abort()
-    client, prefix = module_fleet.redis.client, f"{module_fleet.prefix}:v1"
-    session = f"{prefix}:session:{client.get(f'{prefix}:name:gone/h').decode()}"
+    client = module_fleet.redis.client
+    session = module_fleet.key("session", client.get(module_fleet.key("name", "gone/h")).decode())
     await eventually(lambda: int(client.hget(session, "gateway_until")) < time.time() * 1000)
     module_fleet.command("keys", "revoke", key, "--kick")
     assert client.hget(session, "hold_ms") == b"0"
@@ -326,7 +331,7 @@ def test_any_body_is_minted_or_refused(gateways, body, route):
 def test_a_keys_secrets_are_bounded(module_fleet, gateways):
     key = asyncio.run(new_key(module_fleet, "minter"))
     issued = dict.fromkeys(range(credentials.MAX_SECRETS_PER_KEY - 1), time.time() * 2000)
-    where = f"{module_fleet.prefix}:v1:key:{credentials.key_id_in(key)}:secrets"
+    where = module_fleet.key("key_secrets", credentials.key_id_in(key))
     module_fleet.redis.client.zadd(where, issued)
     assert [post(gateways[0], b"", key=key).status_code for _ in range(2)] == [200, 429]
     module_fleet.redis.client.zremrangebyrank(where, 0, 9000)

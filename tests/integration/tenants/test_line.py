@@ -19,6 +19,11 @@ from tests.support.waiting import eventually
 from tests.support.wire import dial, spoken, types
 
 
+@pytest.fixture
+def fleet(fleet_on_each):
+    return fleet_on_each
+
+
 async def in_line(stack, gateway, position, key=None, **query):
     dialling = dial(gateway, greet=False, options=bearing(key), **{"model": "echo"} | query)
     wire = await stack.enter_async_context(dialling)

@@ -4,7 +4,8 @@ from tests.support.waiting import eventually
 from tests.support.wire import dial, spoken
 
 
-async def test_recordings_are_bounded_in_size_and_number_and_outlast_their_streams(fleet):
+async def test_recordings_are_bounded_in_size_and_number_and_outlast_their_streams(fleet_on_each):
+    fleet = fleet_on_each
     fleet.worker("echo", "--retention", 0, wait=False)
     bounds = "--max-recordings", 2, "--max-recording-bytes", 4096, "--retention", 0
     plain, recording = fleet.gateway("--retention", 0), fleet.gateway("--record", *bounds)
