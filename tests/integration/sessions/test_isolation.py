@@ -23,6 +23,8 @@ async def test_a_session_whose_keys_are_damaged_fails_alone(fleet_on_each, damag
         error = (await wire.until("error"))[-1]
         await neighbour.goes_on()
         await eventually(lambda: gateway.active_sessions() == 1)
+        (slots,) = fleet.keys("worker:*:leases")
+        await eventually(lambda: fleet.redis.client.zcard(slots) == 1)
     assert (error["code"], "is damaged" in error["message"]) == ("internal_error", True)
     assert f"session {session} failed in Redis: WRONGTYPE" in gateway.log + worker.log
 

@@ -7,7 +7,7 @@
 
 --#include keys: session_key, turns_key
 --#include constants: CHANGED, CLOSED, CRASHES_BEFORE_MOVE_FIELD, CRASHES_FIELD, SUCCESSOR_FIELD
---#include constants: SUCCESSOR_UNTIL_FIELD
+--#include constants: SUCCESSOR_UNTIL_FIELD, TERMINATION_FIELD
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
@@ -34,6 +34,8 @@ end
 
 local function give_side_up()
   if is_future(session[side .. '_until']) then end_lease(id, side) end
+  -- If its keys are damaged, both sides give a terminated session up, and neither closes it.
+  if session[TERMINATION_FIELD] then release_reservations(id, terms_of(session)) end
   local is_closed = session[peer .. '_until'] == CLOSED_BY_SIDE
   expire_session_in(id, is_closed and math.max(session.hold_ms or 0, retention_ms) or KEY_TTL_MS)
   notify(session[peer], CHANGED, id, 0)
@@ -43,7 +45,8 @@ end
 -- come and go quickly could leave any number of backlogs behind, however few the slots.
 local function delete_backlog_of(which)
   redis.call('DEL', CHECKPOINT_KEY[which](id))
-  redis.call('XTRIM', STREAM_KEY[PEER[which]](id), 'MAXLEN', HISTORY_ENTRIES)
+  -- A damaged stream must not fail the script: on a cluster, its slot would then not be freed.
+  redis.pcall('XTRIM', STREAM_KEY[PEER[which]](id), 'MAXLEN', HISTORY_ENTRIES)
 end
 
 local function close_side()
