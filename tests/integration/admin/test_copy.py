@@ -10,7 +10,7 @@ from duplexfleet import admin
 from duplexfleet.errors import SetupError
 from tests.integration.admin.conftest import through_redis
 from tests.support.in_process import InProcessFleet
-from tests.support.processes import Redis
+from tests.support.processes import ROOT, Redis
 from tests.support.tenants import new_key, outcome
 
 
@@ -66,6 +66,18 @@ async def test_usage_counts_once_however_often_and_whichever_way_it_is_copied(
             await source.copy_to(into)
         assert await sessions_used(old) == await sessions_used(new) == 10**15 + 321
         assert await sessions_used(other) == 10**15 + 301
+
+
+async def test_a_copy_goes_on_from_what_an_earlier_one_stored(fleet, target):
+    sample = json.loads((ROOT / "tests/samples/copy-v1.json").read_text())
+    await new_key(fleet, "a:b")
+    fleet.redis.client.set(f"{fleet.prefix}:v1:identity", sample["identity"])
+    for each, tag, hashes in ((fleet, "", "source"), (target, "{control}:", "target")):
+        for name, fields in sample[hashes].items():
+            each.redis.client.hset(f"{each.prefix}:v1:{tag}{name}", mapping=fields)
+    async with admins(fleet, target) as (old, new):
+        await old.copy_to(new)
+        assert (await sessions_used(new), (await new.limits()).max_sessions) == (52, 300)
 
 
 async def test_a_revocation_on_either_side_stays(fleet, target):
