@@ -38,8 +38,8 @@ async def both_sides(links, lease):
 
 
 class _ImmediateCalls(RemoteCalls):
-    async def _update(self, calls, updates):
-        await super()._update(calls, Updates.REQUIRED)
+    async def _update(self, caller, calls, updates):
+        await super()._update(caller, calls, Updates.REQUIRED)
 
 
 class BlockingConnection:

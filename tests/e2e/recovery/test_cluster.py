@@ -7,8 +7,10 @@ import signal
 import pytest
 
 from duplexfleet.plane.redis.keys import CONTROL, partition_of
+from tests.integration.plane.test_plane import session
 from tests.support.cluster import NODE_TIMEOUT_MS, Cluster, ask
 from tests.support.counting import counting
+from tests.support.plane import linked
 from tests.support.processes import QUICK, Fleet
 from tests.support.waiting import eventually
 from tests.support.wire import dial, refusal
@@ -96,6 +98,21 @@ async def test_without_control_calls_go_on_newcomers_are_refused_and_limits_stay
         while (code := await refusal(gateway, model="echo")) != "at_capacity":
             assert code == "redis_unavailable"
     await eventually(lambda: is_admitted(gateway))
+
+
+async def test_a_call_that_ends_while_its_partition_is_away_frees_its_slot_afterwards(fleet):
+    cluster = fleet.redis
+    async with linked(fleet) as links:
+        async with contextlib.AsyncExitStack() as call:
+            front, _ = await call.enter_async_context(session(links))
+            tag = partition_of(front.lease.session_id)
+            other = next(node for node in cluster.primaries if node is not cluster.owner(tag))
+            with cluster.moving(tag, other):
+                await call.aclose()
+        # Only leaving closes it. A lease that lapses does not.
+        key = fleet.key("session", front.lease.session_id)
+        await eventually(lambda: other.client.hget(key, "worker_until") == b"0")
+        await eventually(lambda: not fleet.keys("*leases"))
 
 
 async def test_a_planned_failover_of_every_primary(fleet):

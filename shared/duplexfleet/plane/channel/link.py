@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 from duplexfleet.errors import SetupError
@@ -118,15 +118,29 @@ class Link:
             del self._endpoints[lease.session_id]
         closes = status.closes_session_on_exit and not status.has_lost_side
         status.end(Ending.DETACHED)
-        with contextlib.suppress(RedisUnavailableError):  # Then the lease lapses by itself.
-            await scripts.leave(
-                self.control,
-                self.owner,
-                lease,
-                closes=closes,
-                retention_ms=round(self._settings.retention_s * 1000),
-                error_code=status.error.code if status.error else "",
-            )
+        leave = functools.partial(
+            scripts.leave,
+            self.control,
+            self.owner,
+            lease,
+            closes=closes,
+            retention_ms=round(self._settings.retention_s * 1000),
+            error_code=status.error.code if status.error else "",
+        )
+        try:
+            await leave()
+        except RedisUnavailableError as error:
+            # The lease lapses by itself. On a cluster its slot would stay taken for much longer.
+            if self.server.cluster and not error.is_about_data:
+                self._tasks.spawn(functools.partial(self._retry, leave))
+
+    async def _retry(self, leave: Callable[[], Awaitable[None]]) -> None:
+        give_up_at = time.monotonic() + self._settings.outage_timeout_s
+        while time.monotonic() < give_up_at:
+            await asyncio.sleep(self.heartbeat_s / 2)
+            with contextlib.suppress(RedisUnavailableError):
+                await leave()
+                return
 
     def _on_notification(self, kind: int, session: str, seq: int, body: bytes) -> None:
         if (endpoint := self._endpoints.get(session)) and endpoint.is_taking_over:

@@ -111,6 +111,11 @@ class PipelinedConnection:
             reply = await self._send(("EVAL", script.source, *self._script_keys(), *args))
         return self._checked(reply)
 
+    def note_failure(self) -> None:
+        """On a cluster: look for a new primary of this shard, and keep new sessions off it."""
+        if cluster := self.server.cluster:
+            cluster.on_failure(cluster.owner(self._tag))
+
     def _script_keys(self) -> tuple[Argument, ...]:
         """The keys that a script declares, after their count, and then its first argument.
 
@@ -140,11 +145,11 @@ class PipelinedConnection:
         if not isinstance(reply, Exception):
             self._failing_tags.discard(self._tag)
             return reply
-        if (cluster := self.server.cluster) and not isinstance(reply, ResponseError):
-            cluster.on_failure(cluster.owner(self._tag))
+        if not isinstance(reply, ResponseError):
+            self.note_failure()
         if self._tag not in self._failing_tags:  # An outage is logged once, not for each command.
             self._failing_tags.add(self._tag)
-            where = f" for {{{self._tag}}}" if cluster else ""
+            where = f" for {{{self._tag}}}" if self.server.cluster else ""
             log.warning("Redis failed%s: %s", where, str(reply) or "no answer in time")
         raise RedisUnavailableError from reply
 

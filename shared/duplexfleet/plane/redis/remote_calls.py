@@ -32,6 +32,8 @@ _UPDATE_LIFE_S = 30.0
 class Shard(Protocol):
     def shard(self, tag: str) -> "Shard": ...
 
+    def note_failure(self) -> None: ...
+
     async def evaluate(self, script: Script, args: Sequence[Argument]) -> Any: ...
 
 
@@ -59,39 +61,57 @@ class RemoteCalls:
         self._queues: dict[bytes, deque[_QueuedUpdate]] = {}
 
     async def run_script(
-        self, shard: Shard, script: Script, args: Sequence[Argument], updates: Updates
+        self,
+        shard: Shard,
+        script: Script,
+        args: Sequence[Argument],
+        updates: Updates,
+        question_timeout_s: float = _QUESTION_TIMEOUT_S,
     ) -> Any:
         """Run it again from its start, with the answers so far, until it has no more questions."""
         answers: list[Argument] = []
         for _ in range(_MAX_ROUNDS):
             reply = await shard.evaluate(script, [*args, *answers, len(answers) // 2])
             questions, wanted_updates, result = reply
-            await self._update([_Call(*row) for row in wanted_updates], updates)
+            await self._update(shard, [_Call(*row) for row in wanted_updates], updates)
             if not questions:
                 return result
-            shards = _by_shard(_Call(*row) for row in questions)
-            for answered in await asyncio.gather(*map(self._ask, shards)):
+            by_shard = _by_shard(_Call(*row) for row in questions)
+            asked = (self._ask(shard, calls, question_timeout_s) for calls in by_shard)
+            for answered in await asyncio.gather(*asked):
                 answers += answered
         raise RedisUnavailableError
 
-    async def _call(self, calls: Sequence[_Call], updates: Updates) -> list[bytes]:
+    async def _call(
+        self,
+        caller: Shard,
+        calls: Sequence[_Call],
+        updates: Updates,
+        question_timeout_s: float = _QUESTION_TIMEOUT_S,
+    ) -> list[bytes]:
+        """The calls are all for one shard, and go there at the priority of `caller`."""
         args = [word for call in calls for word in (call.name, call.packed_arguments)]
-        shard = self._connection.shard(calls[0].tag.decode())
-        results: list[bytes] = await self.run_script(shard, CALL, args, updates)
+        shard = caller.shard(calls[0].tag.decode())
+        results: list[bytes] = await self.run_script(shard, CALL, args, updates, question_timeout_s)
         return results
 
-    async def _ask(self, calls: Sequence[_Call]) -> list[Argument]:
+    async def _ask(self, caller: Shard, calls: Sequence[_Call], timeout_s: float) -> list[Argument]:
         results = [_NO_ANSWER] * len(calls)
-        with contextlib.suppress(RedisUnavailableError, TimeoutError):
-            async with asyncio.timeout(_QUESTION_TIMEOUT_S):
-                results = await self._call(calls, Updates.IN_BACKGROUND)
+        try:
+            async with asyncio.timeout(timeout_s):
+                # If it has questions of its own, it must have time to go on without their answers.
+                results = await self._call(caller, calls, Updates.IN_BACKGROUND, timeout_s / 4)
+        except TimeoutError:
+            caller.shard(calls[0].tag.decode()).note_failure()
+        except RedisUnavailableError:
+            pass
         pairs = zip((call.name for call in calls), results, strict=True)
         return [word for pair in pairs for word in pair]
 
-    async def _update(self, calls: Sequence[_Call], updates: Updates) -> None:
+    async def _update(self, caller: Shard, calls: Sequence[_Call], updates: Updates) -> None:
         if updates is Updates.REQUIRED:
             for batch in _by_shard(calls):
-                await self._call(batch, updates)
+                await self._call(caller, batch, updates)
             return
         queued = list(map(self._enqueue, calls))
         if updates is Updates.TRIED_FIRST:
@@ -111,7 +131,7 @@ class RemoteCalls:
         while queue:
             batch = [update.call for update in itertools.islice(queue, _CALLS_PER_COMMAND)]
             try:
-                await self._call(batch, Updates.IN_BACKGROUND)
+                await self._call(self._connection, batch, Updates.IN_BACKGROUND)
             except RedisUnavailableError as error:
                 if error.is_about_data:
                     await self._deliver_singly(batch)
@@ -126,7 +146,7 @@ class RemoteCalls:
         """An update that fails on damaged keys is dropped, or it would hold up all the others."""
         for call in calls:
             with contextlib.suppress(RedisUnavailableError):
-                await self._call([call], Updates.IN_BACKGROUND)
+                await self._call(self._connection, [call], Updates.IN_BACKGROUND)
 
     async def _wait_for_retry(self, queue: deque[_QueuedUpdate]) -> None:
         for update in itertools.takewhile(lambda u: not u.tried.is_set(), reversed(queue)):

@@ -21,8 +21,9 @@ class Subscriber:
     `on_messages` has the function for each channel's messages. On a cluster the channels are
     sharded ones, which only the primary of their `tag` serves.
 
-    It never raises. It calls `on_failure` when the connection fails. Messages that are published
-    before it is back are lost, so it calls `on_subscribed` after every subscription.
+    It raises only what a callback raises. It calls `on_failure` when the connection fails.
+    Messages that are published before it is back are lost, so it calls `on_subscribed` after every
+    subscription.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Subscriber:
         self._on_subscribed = on_subscribed
         self._on_failure = on_failure
         self._heard = False
+        self._callback_error: Exception | None = None
         self._failed = asyncio.Event()
 
     async def run(self) -> None:
@@ -51,6 +53,8 @@ class Subscriber:
                 moved = self._server.wait_for_switch(self._server.switches)
             self._failed.clear()
             await first_of(self._listen(address), moved, self._wait_for_failure())
+            if self._callback_error:
+                raise self._callback_error
             if self._failed.is_set():
                 if cluster and address:
                     cluster.on_failure(address)
@@ -83,6 +87,13 @@ class Subscriber:
             command = _PING
 
     def _on_reply(self, reply: Any) -> None:
+        try:
+            self._handle(reply)
+        except Exception as error:  # The event loop would only close the socket, as in an outage.
+            self._callback_error = error
+            self._failed.set()
+
+    def _handle(self, reply: Any) -> None:
         self._heard = True
         if isinstance(reply, Exception):
             self._failed.set()

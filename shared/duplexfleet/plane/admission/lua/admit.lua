@@ -22,7 +22,7 @@
 --#include admission/recordings: make_room_to_record
 --#include admission/reservations: reservations_of
 --#include admission/termination: preempt_jobs
---#include admission/workers: accepting_workers, can_serve, kind_of, least_loaded, take_slot
+--#include admission/workers: accepting_workers, can_serve, free_slot, kind_of, least_loaded, take_slot
 
 local id, wanted_model, gateway, lease_ms = unpack(ARGV, 2, 5)
 local options, record = cjson.decode(ARGV[6]), table_from(ARGV, 7)
@@ -208,6 +208,17 @@ local function open_session(worker)
   store_session(id, record, { id = gateway, lease_ms = lease_ms }, { id = worker.id, lease_ms = worker.lease_ms })
 end
 
+-- On a cluster, the reply to `open_session` can be lost before the session is stored. The caller must
+-- not then be refused for the room that it has taken itself.
+local function undo_earlier_opening()
+  if redis.call('GET', name_key_of(record.tenant, record.name)) ~= id then return end
+  redis.call('ZREM', fleet_reservations_key(), id)
+  for _, worker in ipairs(accepting_workers(function() return true end)) do
+    redis.call('ZREM', model_reservations_key(worker.model), id)
+    free_slot(worker.id, id)
+  end
+end
+
 local function admitted(session)
   local fields = {}
   for field, value in pairs(session) do
@@ -222,6 +233,7 @@ local function admit()
   if not partition then return { 'redis_unavailable' } end
   -- The session exists already if the reply to an earlier call was lost.
   if next(partition.session) then return admitted(partition.session) end
+  undo_earlier_opening()
 
   local api_key = read_api_key()
   local refusal = check_api_key(api_key) or check_name()

@@ -70,7 +70,8 @@ local function open_offers()
     local is_successor = session[SUCCESSOR_FIELD] == worker_id and is_future(session[SUCCESSOR_UNTIL_FIELD])
     local fence = is_successor and session[SUCCESSOR_FENCE_FIELD]
       or session.worker == worker_id and session.worker_fence
-    if accepted_fences[id] and (not fence or tonumber(fence) <= tonumber(accepted_fences[id])) then
+    -- Without an answer from its partition, the offer may be a later one than was accepted.
+    if sessions[id] and accepted_fences[id] and (not fence or tonumber(fence) <= tonumber(accepted_fences[id])) then
       redis.call('ZREM', offers_key, id)
     elseif fence then
       local tenant, is_job = session.tenant or '', session.is_job and 1 or 0

@@ -25,7 +25,7 @@
 --#include channel/session: has_left, has_role, number_in, read_session
 --#include channel/sides: CLOSED_BY_SIDE, NO_CHECKPOINT
 --#include admission/workers: free_slot, offer_session
---#include failover/successors: NO_PROBATION, SOLO_PROBATION, reserve_successor
+--#include failover/successors: NO_PROBATION, SOLO_PROBATION, enter_probation, reserve_successor
 
 local side, process, id, fence, gateway_received_seq, only_make_room, is_stopping = unpack(ARGV, 2)
 -- A session can also freeze its workers with input that they did get past, as by a response that never
@@ -76,6 +76,7 @@ local function appoint(worker)
     SUCCESSOR_SINCE_FIELD, now_ms, SUCCESSOR_UNTIL_FIELD, now_ms + worker.lease_ms,
     PROBATION_LEVEL_FIELD, probation_level, CRASHES_BEFORE_MOVE_FIELD, crashes, READ_BEFORE_MOVE_FIELD, read_seq,
     'stalls', stalls)
+  if probation_level ~= NO_PROBATION then enter_probation(worker.id, id) end
   offer_session(worker.id, id, worker.lease_ms)
 end
 
@@ -93,7 +94,7 @@ local function choose_successor()
     lapsed_ago_ms = now_ms - number_in(session, 'worker_until'), asker = process, probation_level = probation_level,
     is_failover = is_failover, is_stopping = is_stopping == '1', only_make_room = only_make_room == '1',
   })
-  if not worker then return 'no_slot' end
+  if not worker then return 'no_slot' end -- Control is away. That wait needs the same bound.
   if worker.outcome then return worker.outcome end
   appoint(worker)
   return 'appointed'

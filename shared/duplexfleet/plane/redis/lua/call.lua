@@ -11,7 +11,7 @@
 --#include admission/renewal: keep_reservations, keep_slot
 --#include admission/termination: terminate
 --#include admission/workers: free_slot, offer_session, retake_slot
---#include failover/successors: end_worker_lease, leave_probation, reserve_successor
+--#include failover/successors: end_worker_lease, enter_probation, leave_probation, reserve_successor
 
 local FUNCTIONS = {
   delete_recording = delete_recording, end_worker_lease = end_worker_lease, free_slot = free_slot,
@@ -19,7 +19,7 @@ local FUNCTIONS = {
   leave_probation = leave_probation, lift_fleet_limit = lift_fleet_limit, offer_session = offer_session,
   peek_new_session = peek_new_session, peek_session = peek_session, release_reservations = release_reservations,
   reserve_successor = reserve_successor, retake_reservations = retake_reservations, retake_slot = retake_slot,
-  store_session = store_session, terminate = terminate,
+  enter_probation = enter_probation, store_session = store_session, terminate = terminate,
 }
 
 local results = {}

@@ -47,6 +47,11 @@ local function allows_probation(worker, id, level)
   return level == SHARED_PROBATION and tonumber((peek_session(other_id) or {})[PROBATION_LEVEL_FIELD]) ~= SOLO_PROBATION
 end
 
+local enter_probation = control_update('enter_probation', function(worker_id, id, for_ms)
+  redis.call('ZADD', worker_probations_key(worker_id), now_ms + (for_ms or MAX_PROBATION_MS), id)
+  redis.call('PEXPIRE', worker_probations_key(worker_id), MAX_PROBATION_MS)
+end)
+
 local leave_probation = control_update('leave_probation', function(worker_id, id)
   redis.call('ZREM', worker_probations_key(worker_id), id)
 end)
@@ -60,14 +65,12 @@ local function join_front_of_line(id, move, for_ms)
   return count_ahead({ [move.model] = true }, move.opened_at)
 end
 
+-- On a cluster the appointment may never follow, so all of this lasts one lease until it does.
 local function keep_slot_for_move(worker, id, move)
   leave_line(id, move.model)
   take_slot(worker.id, id, worker.lease_ms)
   leave_probation(worker.id, id)
-  if move.probation_level ~= NO_PROBATION then
-    redis.call('ZADD', worker_probations_key(worker.id), now_ms + MAX_PROBATION_MS, id)
-    redis.call('PEXPIRE', worker_probations_key(worker.id), MAX_PROBATION_MS)
-  end
+  if move.probation_level ~= NO_PROBATION then enter_probation(worker.id, id, worker.lease_ms) end
 end
 
 -- Returns the `id` and `lease_ms` of the worker that now has a slot for the session, or the
