@@ -29,11 +29,19 @@ def overloadable_worker(slots: int) -> WorkerSettings:
 
 
 @contextlib.asynccontextmanager
-async def fleet_of(kind: Kind, slots: int, runs_jobs: bool = False) -> AsyncIterator[LocalFleet]:
-    """A private Redis, a gateway, a worker and perhaps a job runner, each a process of its own."""
+async def fleet_of(
+    kind: Kind, slots: int, runs_jobs: bool = False, redis_url: str | None = None
+) -> AsyncIterator[LocalFleet]:
+    """A gateway, a worker and perhaps a job runner, each a process of its own.
+
+    Without `redis_url` there is a private Redis too.
+    """
+    gateway = GatewaySettings(port=0, redis_url=redis_url) if redis_url else GatewaySettings(port=0)
     worker = overloadable_worker(slots)
     runner = RunnerSettings() if runs_jobs else None
-    fleet = LocalFleet(FleetPlan(GatewaySettings(port=0), worker, [kind], runner=runner))
+    fleet = LocalFleet(
+        FleetPlan(gateway, worker, [kind], private_redis=not redis_url, runner=runner)
+    )
     async with fleet.started():
         yield fleet
 

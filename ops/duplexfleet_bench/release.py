@@ -11,9 +11,10 @@ import tempfile
 import tomllib
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
+import psutil
 from pydantic import Field
 
 from duplexfleet.errors import SetupError
@@ -65,6 +66,20 @@ class Release:
         self.environment = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
+class ReleaseFleet(NamedTuple):
+    url: str
+    launcher: Child
+
+    def pids(self) -> dict[str, int]:
+        """Of its gateway, its Redis and its worker."""
+        pids = {}
+        for child in psutil.Process(self.launcher.pid).children():
+            words = child.cmdline()
+            is_ours = "duplexfleet_ops" in words
+            pids[words[words.index("duplexfleet_ops") + 1] if is_ours else "redis"] = child.pid
+        return {label: pids[label] for label in ("redis", "gateway", "worker")}
+
+
 @contextlib.asynccontextmanager
 async def release_gateway(release: str, kind: Kind, slots: int) -> AsyncIterator[str]:
     """Run a revision's own `duplexfleet up` with the settings of `kind`, and yield its URL.
@@ -74,9 +89,15 @@ async def release_gateway(release: str, kind: Kind, slots: int) -> AsyncIterator
     if release.startswith(("ws://", "wss://")):
         yield release
         return
+    async with release_fleet(release, kind, slots) as fleet:
+        yield fleet.url
+
+
+@contextlib.asynccontextmanager
+async def release_fleet(revision: str, kind: Kind, slots: int) -> AsyncIterator[ReleaseFleet]:
     (port,) = free_ports(1)
     with tempfile.TemporaryDirectory(prefix="duplexfleet-") as folder:
-        unpacked = await asyncio.to_thread(Release, Path(folder), release)
+        unpacked = await asyncio.to_thread(Release, Path(folder), revision)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("DUPLEXFLEET_")}
         up = f"-P -m duplexfleet_ops up {kind.name} --host {HOST} --port {port}"
         worker = overloadable_worker(slots).as_environment()
@@ -84,7 +105,7 @@ async def release_gateway(release: str, kind: Kind, slots: int) -> AsyncIterator
         child = Child("release", [sys.executable, *up.split()], environment)
         try:
             await _until_serving(f"http://{HOST}:{port}", child)
-            yield f"ws://{HOST}:{port}"
+            yield ReleaseFleet(f"ws://{HOST}:{port}", child)
         finally:
             await child.stop(signal.SIGINT, _STOP_TIMEOUT_S)
 

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import importlib.util
 import math
 import os
 import signal
-import statistics
 import sys
 from collections.abc import AsyncIterator, Mapping
 
@@ -22,10 +20,12 @@ from duplexfleet_bench.harness import (
     Report,
     fleet_of,
     free_ports,
+    in_turn,
     machine,
     pids_of,
     spread_of,
 )
+from duplexfleet_bench.plane import on_cluster
 from duplexfleet_bench.plane.measure import (
     MeasuredServer,
     Measurement,
@@ -33,31 +33,60 @@ from duplexfleet_bench.plane.measure import (
     cpu_seconds,
     frames_of,
     measure,
+    medians_of,
     sessions_on,
 )
+from duplexfleet_bench.release import release_fleet
 from duplexfleet_bench.waiting import until
 from duplexfleet_ops.launch import kinds
 from duplexfleet_ops.launch.child import Child
 
 _SETTLE_S = 2.0
+# On a cluster, a session writes to the shared keys only every 15 and every 20 s.
+_CLUSTER_MEASUREMENT_S = 30.0
 
 
 async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     settings = PlaneBenchSettings.load(flags)
     if settings.beside == "peer" and not importlib.util.find_spec("vllm_omni"):
         raise SetupError("--beside peer needs vllm-omni: pip install --no-deps vllm-omni==0.30.0")
+    if settings.cluster and settings.beside != "nothing":
+        raise SetupError("--cluster compares clusters with one another: leave --beside out")
+    if "primaries" in flags and not settings.cluster:
+        raise SetupError("--primaries needs --cluster")
+    if settings.cluster and "seconds" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"seconds": _CLUSTER_MEASUREMENT_S})
     allow_many_sockets()
-    compare = {"nothing": _alone, "peer": _peer, "flood": _flood, "idle": _idle}[settings.beside]
-    async with fleet_of(kinds.resolve("echo", {"adapter": None}), 2 * settings.sessions) as fleet:
-        report, is_valid = await compare(MeasuredServer(fleet.url, pids_of(fleet)), settings)
-    return {"machine": machine(), **settings.model_dump(), **report}, is_valid
+    report, is_valid = await (on_cluster.run if settings.cluster else _on_one_redis)(settings)
+    unused = set() if settings.cluster else {"cluster", "primaries"}
+    unused |= set() if settings.beside == "release" else {"release"}
+    return {"machine": machine(), **settings.model_dump(exclude=unused), **report}, is_valid
+
+
+async def _on_one_redis(settings: PlaneBenchSettings) -> tuple[Report, bool]:
+    compare = {
+        "nothing": _alone,
+        "peer": _peer,
+        "release": _release,
+        "flood": _flood,
+        "idle": _idle,
+    }[settings.beside]
+    echo = kinds.resolve("echo", {"adapter": None})
+    # A release's `up` starts a job runner, whose polling costs its Redis a little.
+    runs_jobs = settings.beside == "release"
+    async with fleet_of(echo, 2 * settings.sessions, runs_jobs) as fleet:
+        pids = {label: pid for label, pid in pids_of(fleet).items() if label != "jobs"}
+        return await compare(MeasuredServer(fleet.url, pids), settings)
 
 
 async def _alone(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Report, bool]:
     ours = [await measure(fleet, settings) for _ in range(settings.rounds)]
     frames, is_valid = frames_of(ours)
     p50, p99 = ([m.round_trip_ms.get(name, math.inf) for m in ours] for name in ("p50", "p99"))
-    return frames | _medians(ours) | {"p50_ms": spread_of(p50), "p99_ms": spread_of(p99)}, is_valid
+    return frames | medians_of(ours) | {
+        "p50_ms": spread_of(p50),
+        "p99_ms": spread_of(p99),
+    }, is_valid
 
 
 async def _peer(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Report, bool]:
@@ -68,17 +97,37 @@ async def _peer(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Re
             for name, server in servers.items():
                 runs[name].append(await measure(server, settings))
     report, is_valid = frames_of([m for measurements in runs.values() for m in measurements])
-    report |= {name: _medians(measurements) for name, measurements in runs.items()}
+    report |= {name: medians_of(measurements) for name, measurements in runs.items()}
     ours = runs.pop("fleet")
     for name, theirs in runs.items():
         report[f"cpu_over_{name}"] = {
             part: spread_of(
-                sum(a.cpu_us_per_frame[label] for label in labels)
-                / (b.cpu_us_per_frame["peer"] or 1)
+                a.cpu_us_of(labels) / (b.cpu_us_per_frame["peer"] or 1)
                 for a, b in zip(ours, theirs, strict=True)
             )
             for part, labels in {"gateway": ["gateway"], "all": list(fleet.pids)}.items()
         }
+    return report, is_valid
+
+
+async def _release(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Report, bool]:
+    echo = kinds.resolve("echo", {"adapter": None})
+    async with release_fleet(settings.release, echo, 2 * settings.sessions) as release:
+        servers = {"fleet": fleet, "baseline": MeasuredServer(release.url, release.pids())}
+        runs: dict[str, list[Measurement]] = {name: [] for name in servers}
+        for turn in range(settings.rounds):
+            for name, server in in_turn(servers, turn):
+                runs[name].append(await measure(server, settings))
+    report, is_valid = frames_of(runs["fleet"] + runs["baseline"])
+    report |= {name: medians_of(measurements) for name, measurements in runs.items()}
+    parts = {label: [label] for label in fleet.pids} | {"all": list(fleet.pids)}
+    report["cpu_over_release"] = {
+        part: spread_of(
+            ours.cpu_us_of(labels) / (theirs.cpu_us_of(labels) or 1)
+            for ours, theirs in zip(runs["fleet"], runs["baseline"], strict=True)
+        )
+        for part, labels in parts.items()
+    }
     return report, is_valid
 
 
@@ -95,7 +144,7 @@ async def _flood(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[R
         b.round_trip_ms.get("p99", math.inf) - a.round_trip_ms.get("p99", math.inf)
         for a, b in zip(calm, flooded, strict=True)
     )
-    report = {"alone": _medians(calm), "flooded": _medians(flooded), "p99_growth_ms": growth}
+    report = {"alone": medians_of(calm), "flooded": medians_of(flooded), "p99_growth_ms": growth}
     return frames | report, is_valid and has_lasted
 
 
@@ -148,14 +197,3 @@ async def _peer_server(compression: str) -> AsyncIterator[MeasuredServer]:
         if peer.status is not None:
             raise SetupError("vLLM-Omni's server did not start; 0.30.0 is known to")
         yield MeasuredServer(f"ws://{HOST}:{port}", {"peer": peer.pid})
-
-
-def _medians(measurements: list[Measurement]) -> Report:
-    rounds = [dataclasses.asdict(measurement) for measurement in measurements]
-    return {
-        figure: {
-            name: statistics.median(r[figure].get(name, math.inf) for r in rounds) for name in parts
-        }
-        for figure, parts in rounds[0].items()
-        if figure != "frames"
-    }

@@ -39,6 +39,19 @@ def test_plane_reports_each_process():
     assert report["frames"] == {"sent": 200, "lost": 0, "repeated": 0, "reordered": 0}
     assert set(report["cpu_us_per_frame"]) == {"gateway", "redis", "worker", "generator"}
     assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["p99"]
+    for growth in report["memory_growth_mib"], report["second_half_memory_growth_mib"]:
+        assert set(growth) == {"gateway", "redis", "worker"}
+
+
+def test_plane_reports_each_node_of_a_cluster(bench):
+    small = "--sessions", 10, "--seconds", 1, "--frame-ms", 100, "--json"
+    result = bench("plane", "--cluster", "--primaries", 2, *small)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["frames"] == {"sent": 200, "lost": 0, "repeated": 0, "reordered": 0}
+    nodes = {"primary_1", "primary_2", "shared_keys_node", "idle_node"}
+    assert set(report["2_primaries"]["cpu_us_per_frame"]) > nodes
+    assert {"busiest_percent", "shared_keys_percent"} < set(report["2_primaries"])
 
 
 def beside(bench, what, *flags):
@@ -54,6 +67,12 @@ def test_plane_gives_the_peer_and_the_fleet_the_same_work(bench, monkeypatch):
     report = beside(bench, "peer")
     assert report["frames"] == {"sent": 3 * 300, "lost": 0, "repeated": 0, "reordered": 0}
     assert set(report["cpu_over_peer"]) == {"gateway", "all"}
+
+
+def test_plane_gives_the_release_and_the_fleet_the_same_work(bench):
+    report = beside(bench, "release")
+    assert report["frames"] == {"sent": 2 * 300, "lost": 0, "repeated": 0, "reordered": 0}
+    assert set(report["cpu_over_release"]) == {"gateway", "redis", "worker", "all"}
 
 
 def test_plane_loses_nothing_beside_a_flood(bench):

@@ -14,6 +14,7 @@ from duplexfleet_bench.chaos.faults import FAULTS
 from duplexfleet_bench.frame_times import FrameTimes, count_frames
 from duplexfleet_bench.load import LoadStep, next_count
 from duplexfleet_bench.long.soak import ratio
+from duplexfleet_bench.plane.on_cluster import redis_figures
 from duplexfleet_bench.voice import conversations
 from duplexfleet_bench.voice.conversations import Search, Step
 from duplexfleet_bench.voice.turns import MeasuredTurn, Playback
@@ -41,6 +42,22 @@ def test_a_ratio_pairs_units_by_their_place():
 def test_frame_counts_show_each_kind_of_fault():
     caller = FrameTimes([0.0] * 5, arrivals=[(number, 0.0) for number in (0, 2, 1, 1, 4)])
     assert count_frames([caller]) == {"sent": 5, "lost": 1, "repeated": 1, "reordered": 1}
+
+
+def test_the_shared_keys_cost_what_their_node_uses_beyond_an_idle_one():
+    cpu_us = {
+        "gateway": 99,
+        "primary_1": 50,
+        "primary_2": 45,
+        "shared_keys_node": 30,
+        "idle_node": 25,
+    }
+    assert redis_figures(cpu_us, primaries=2) == {
+        "redis_total_us_per_frame": 100,
+        "busiest_percent": 55,
+        "shared_keys_percent": 5,
+        "shared_keys_with_idle_cost_percent": 24,
+    }
 
 
 def test_the_seed_decides_the_order_and_no_kind_is_left_out():
