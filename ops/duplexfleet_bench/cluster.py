@@ -37,18 +37,18 @@ class ClusterNode(RedisNode):
     def __init__(self, server: str, folder: Path, password: str, config: Sequence[str]) -> None:
         port, self.bus_port = free_ports(2)
         super().__init__(server, folder, port, password)
-        self._config = [
+        self._shared_config = config  # It may have grown by the next `start`.
+        self._own_config = [
             "cluster-enabled yes",
             f"cluster-port {self.bus_port}",
             f"cluster-config-file {port}.nodes",
             "cluster-require-full-coverage no",
             # A primary that has given its last slot away would otherwise become a replica.
             "cluster-allow-replica-migration no",
-            *config,
         ]
 
     async def start(self, *lines: str) -> None:
-        await super().start(*self._config, *lines)
+        await super().start(*self._own_config, *self._shared_config, *lines)
         self.id = (await self.ask("CLUSTER", "MYID")).decode()
 
     async def roles(self) -> dict[str, _Role]:
@@ -72,7 +72,7 @@ class ClusterNode(RedisNode):
 
 
 class PrivateCluster:
-    """Owns its nodes' processes, from `start` until `aclose`. Each has the lines of `config`.
+    """Owns its nodes' processes, from `start` until `aclose`. They start with `config`.
 
     It remembers no roles, because a cluster may fail over by itself. Its methods expect every node
     to be running, and a wait that does not end raises `RunError`.

@@ -1,6 +1,7 @@
 """A whole run: its settings, the order of the faults, and the report."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import random
@@ -17,18 +18,20 @@ from duplexfleet.process.settings import PlaneSettings, Settings
 from duplexfleet_bench.chaos.audio_calls import FRAME_MS
 from duplexfleet_bench.chaos.callers import Callers, count_stock
 from duplexfleet_bench.chaos.calls import HARMS, ChaosCall
-from duplexfleet_bench.chaos.faults import FAULTS
+from duplexfleet_bench.chaos.cluster_setup import NODE_TIMEOUT_S, PRIMARIES, ClusterSetup
+from duplexfleet_bench.chaos.faults import CLUSTER_FAULTS, FAULTS, Fault
 from duplexfleet_bench.chaos.fleet import GATEWAYS, POOLS, STEP_TIMEOUT_S, chaos_fleet
 from duplexfleet_bench.chaos.model import ChaosLockstep
 from duplexfleet_bench.chaos.records import leftovers
 from duplexfleet_bench.chaos.rounds import Rounds
-from duplexfleet_bench.chaos.sentinel_setup import DOWN_AFTER_S
+from duplexfleet_bench.chaos.sentinel_setup import DOWN_AFTER_S, SentinelSetup
 from duplexfleet_bench.harness import Report, machine, percentiles_ms
 from duplexfleet_bench.waiting import RunError, until
 from duplexfleet_workers.sdk.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
+_ALL_FAULTS = FAULTS | CLUSTER_FAULTS
 _LOCKSTEP_SESSIONS = 2
 # A killed gateway's stock calls keep their slots for 19 s. It may be killed this often meanwhile.
 _KILLS_IN_A_GRACE = 10
@@ -36,15 +39,15 @@ _EXPIRY_S = 70.0  # Redis keeps a session for 60 s if no process was left to clo
 _FEWEST_FAULTS = 14  # Scripts ask for this many with `--kinds all`, whatever the number of kinds.
 
 
-def _kinds_in(listed: str) -> list[str]:
+def _kinds_in(listed: str, faults: Mapping[str, Fault]) -> list[str]:
     kinds = list(dict.fromkeys(part.strip() for part in listed.split(",")))
-    return list(FAULTS) if kinds == ["all"] else kinds
+    return list(faults) if kinds == ["all"] else kinds
 
 
 def _check_kinds(listed: str) -> str:
-    for kind in _kinds_in(listed):
-        if kind not in FAULTS:
-            raise ValueError(f"{excerpt(kind)!r} is none of {', '.join(FAULTS)}")
+    for kind in _kinds_in(listed, _ALL_FAULTS):
+        if kind not in _ALL_FAULTS:
+            raise ValueError(f"{excerpt(kind)!r} is none of {', '.join(_ALL_FAULTS)}")
     return listed
 
 
@@ -63,16 +66,27 @@ class ChaosBenchSettings(Settings):
     faults: int = Field(default=100, ge=1, le=10_000, description="faults, one after another")
     seed: int = Field(default=0, description="for the faults' order, moments and victims")
     kinds: Annotated[str, AfterValidator(_check_kinds)] = Field(
-        default="all", description=f"comma-separated, among {', '.join(FAULTS)}"
+        default="all", description=f"comma-separated, among {', '.join(_ALL_FAULTS)}"
     )
     lease_ttl_s: Annotated[float, PlaneSettings.model_fields["lease_ttl_s"]] = (
         PlaneSettings().lease_ttl_s
     )
+    cluster: bool = Field(
+        default=False, description=f"on a cluster of {PRIMARIES} primaries, in place of Sentinel"
+    )
+
+    @property
+    def possible_faults(self) -> Mapping[str, Fault]:
+        return CLUSTER_FAULTS if self.cluster else FAULTS
 
 
 def plan(settings: ChaosBenchSettings) -> list[str]:
     """Every kind equally often, as nearly as can be, in a shuffled order."""
-    kinds = _kinds_in(settings.kinds)
+    kinds = _kinds_in(settings.kinds, settings.possible_faults)
+    for kind in kinds:
+        if kind not in settings.possible_faults:
+            where = "without" if settings.cluster else "with"
+            raise SetupError(f"the fault {kind} is possible only {where} --cluster")
     if settings.kinds.strip() == "all" and _FEWEST_FAULTS <= settings.faults < len(kinds):
         log.warning("%d faults cover only some of the %d kinds", settings.faults, len(kinds))
     elif settings.faults < len(kinds):
@@ -110,11 +124,12 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         kind: count + 1 + _KILLS_IN_A_GRACE * count_stock(count, settings.stock_share)
         for kind, count in counts.items()
     }
+    setup_type = functools.partial(ClusterSetup, rng=rng) if settings.cluster else SentinelSetup
     try:
-        async with chaos_fleet(settings.lease_ttl_s, slots) as fleet:
+        async with chaos_fleet(setup_type, settings.lease_ttl_s, slots) as fleet:
             callers = Callers(fleet, rng)
             async with callers.calling(counts, settings.stock_share):
-                rounds = Rounds(fleet, callers, rng)
+                rounds = Rounds(fleet, callers, settings.possible_faults, rng)
                 stopped_early = await _inject_all(rounds, order)
             keys_left = await _keys_left(fleet.connection)
     except RunError as error:
@@ -129,7 +144,7 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         "workers": sum(POOLS[kind].count for kind in counts),
         "frame_ms": FRAME_MS,
         "step_timeout_s": STEP_TIMEOUT_S,
-        "sentinel_down_after_s": DOWN_AFTER_S,
+        **_describe_redis(settings),
         "seconds": round(monotonic() - began_at),
         "faults_injected": rounds.injected.total(),
         "stopped_early": stopped_early,
@@ -150,6 +165,12 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
     return report, not harm and keys_left == 0 and stopped_early is None
 
 
+def _describe_redis(settings: ChaosBenchSettings) -> Report:
+    if settings.cluster:
+        return {"primaries": PRIMARIES, "cluster_node_timeout_s": NODE_TIMEOUT_S}
+    return {"sentinel_down_after_s": DOWN_AFTER_S}
+
+
 def _count_events(calls: Iterable[ChaosCall]) -> dict[str, int]:
     total = sum((call.counts() for call in calls), Counter[str]())
     return {name: total[name] for name in ("sent", *HARMS)}
@@ -160,7 +181,7 @@ def _pauses(rounds: Rounds, call_kind: str) -> dict[str, dict[str, float]]:
     return {
         fault: {"faults": rounds.injected[fault], "calls": len(pauses_s[fault])}
         | percentiles_ms(pauses_s[fault])
-        for fault in FAULTS
+        for fault in rounds.faults
         if rounds.injected[fault]
     }
 

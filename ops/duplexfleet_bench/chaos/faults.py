@@ -1,4 +1,4 @@
-"""The table of faults, and the ways in which they overlap."""
+"""The tables of faults, and the ways in which they overlap."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
+from duplexfleet_bench.chaos import cluster_faults as cluster
 from duplexfleet_bench.chaos import lasting_faults as lasting
 from duplexfleet_bench.chaos import sudden_faults as sudden
 from duplexfleet_bench.chaos.snapshot import FleetSnapshot
@@ -75,4 +76,14 @@ FAULTS: dict[str, Fault] = {
     "worker_killed_under_load": _overlap(_LOADS, then=[sudden.worker_killed]),
     "gateway_killed_under_load": _overlap(_LOADS, then=[sudden.gateway_killed]),
     "three_at_once": _overlap(_LOADS, _GATEWAY_FAULTS, then=_SUDDEN_FAULTS),
+}
+
+CLUSTER_FAULTS: dict[str, Fault] = {
+    "redis_frozen": cluster.redis_frozen,
+    "node_added": cluster.node_added,
+    "slots_moved": cluster.slots_moved,
+    "slot_half_moved": _overlap([cluster.slot_half_moved]),
+    "worker_killed_in_move": _overlap([cluster.slot_half_moved], then=[sudden.worker_killed]),
+    "gateway_killed_in_move": _overlap([cluster.slot_half_moved], then=[sudden.gateway_killed]),
+    **{kind: fault for kind, fault in FAULTS.items() if fault is not sudden.redis_address_moved},
 }

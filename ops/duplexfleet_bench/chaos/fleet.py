@@ -1,19 +1,19 @@
-"""The fleet that takes the faults: two gateways and each kind's workers, on Redis with Sentinel."""
+"""The fleet that takes the faults: two gateways and each kind's workers, and their Redis."""
 
 import asyncio
 import contextlib
 import signal
-import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from duplexfleet.plane.fleet import Fleet
-from duplexfleet.plane.redis.connection import PipelinedConnection
-from duplexfleet.process.settings import PlaneSettings
+from duplexfleet.plane.redis.connection import PipelinedConnection, open_connection
+from duplexfleet.process.settings import PlaneSettings, RedisSettings
 from duplexfleet_bench.chaos.model import ChaosEcho, ChaosLockstep, ChaosVideo
-from duplexfleet_bench.chaos.sentinel_setup import SentinelSetup, connection_to
+from duplexfleet_bench.chaos.redis_setup import RedisSetup
 from duplexfleet_bench.harness import HOST, free_ports
+from duplexfleet_bench.redis_node import redis_folder
 from duplexfleet_bench.waiting import RunError, until
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.launch.child import Child
@@ -31,8 +31,6 @@ _RETENTION_S = 0.5
 # And a worker that counted as overloaded after a fault would keep the next round waiting.
 _HOUR_S = 3600.0
 _TINY_LOCKSTEP = "--model", "random-tiny", "--device", "cpu", "--max-tick", str(_HOUR_S)
-# Sentinel answers nobody while it saves its configuration, which on a busy disk takes seconds.
-_IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,13 @@ class ChaosFleet:
     """The gateway and worker processes of a chaos run, which `chaos_fleet` starts and kills.
 
     The first gateway and the first worker of each kind reach Redis through an address, and the
-    others through Sentinel. `restore` restarts whatever a fault has ended. A process that exits in
-    any other way than cleanly or by SIGKILL is a `RunError`.
+    others at its URL. `restore` restarts whatever a fault has ended. A process that exits in any
+    other way than cleanly or by SIGKILL is a `RunError`.
     """
 
     def __init__(
         self,
-        redis: SentinelSetup,
+        redis: RedisSetup,
         connection: PipelinedConnection,
         lease_ttl_s: float,
         slots: Mapping[str, int],
@@ -81,8 +79,8 @@ class ChaosFleet:
         return [*self.gateways.values(), *self.workers]
 
     async def start(self, gateway_ports: list[int]) -> None:
-        await self.redis.start()
-        gateway_url, workers_url = map(self.redis.add_address, (GATEWAY_ADDRESS, "workers"))
+        gateway_url = await self.redis.add_address(GATEWAY_ADDRESS)
+        workers_url = await self.redis.add_address("workers")
         for number, port in enumerate(gateway_ports):
             gateway = GatewaySettings(host=HOST, port=port, drain_timeout_s=_HOUR_S)
             url = self.redis.url if number else gateway_url
@@ -141,22 +139,23 @@ class ChaosFleet:
 
 
 @contextlib.asynccontextmanager
-async def chaos_fleet(lease_ttl_s: float, slots: Mapping[str, int]) -> AsyncIterator[ChaosFleet]:
+async def chaos_fleet(
+    setup_type: Callable[[str, Path], RedisSetup], lease_ttl_s: float, slots: Mapping[str, int]
+) -> AsyncIterator[ChaosFleet]:
     """Enter at full strength. However the block is left, no child remains."""
     server = await asyncio.to_thread(find_redis_server)
-    ports = free_ports(GATEWAYS + 3)
-    with tempfile.TemporaryDirectory(prefix="duplexfleet-", dir=_IN_MEMORY) as folder:
-        redis = SentinelSetup(server, Path(folder), ports[GATEWAYS:])
-        async with connection_to(redis.url, PlaneSettings().redis_prefix) as connection:
-            fleet = ChaosFleet(redis, connection, lease_ttl_s, slots)
-            try:
-                await fleet.start(ports[:GATEWAYS])
-                yield fleet
-            finally:
-                children = [*fleet.servers, *redis.children]
-                for child in children:  # Only SIGKILL ends a frozen process.
-                    child.send(signal.SIGKILL)
-                await asyncio.gather(*(child.exited() for child in children))
+    with redis_folder() as folder:
+        async with contextlib.aclosing(setup_type(server, folder)) as redis:
+            await redis.start()
+            async with open_connection(RedisSettings(redis_url=redis.url)) as connection:
+                fleet = ChaosFleet(redis, connection, lease_ttl_s, slots)
+                try:
+                    await fleet.start(free_ports(GATEWAYS))
+                    yield fleet
+                finally:
+                    for child in fleet.servers:  # Only SIGKILL ends a frozen process.
+                        child.send(signal.SIGKILL)
+                    await asyncio.gather(*(child.exited() for child in fleet.servers))
 
 
 async def _answers_ready(port: int) -> bool:

@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 
 import psutil
@@ -23,6 +23,7 @@ from duplexfleet_bench.chaos.snapshot import FleetSnapshot
 from duplexfleet_bench.chaos.sudden_faults import expect_failure
 from duplexfleet_bench.crowd.generator import Crowd, run_in_child
 from duplexfleet_bench.harness import HOST
+from duplexfleet_bench.redis_node import RedisNode
 from duplexfleet_bench.waiting import RunError, deadline, until
 
 log = logging.getLogger(__name__)
@@ -111,9 +112,9 @@ async def _for_a_stall(
 @contextlib.asynccontextmanager
 async def redis_over_limit(snapshot: FleetSnapshot) -> AsyncIterator[None]:
     """`maxmemory` is lowered below what is in use. Newcomers are refused, and calls go on."""
-    redis = snapshot.fleet.redis
     snapshot.touch()
-    async with redis.limited_to(await redis.used_bytes() // 2):
+    used_bytes = await _used_bytes(snapshot)
+    async with _limited_to({node: size // 2 for node, size in used_bytes.items()}):
         await expect_failure(snapshot.fleet.urls, model.FAIL, Code.REDIS_UNAVAILABLE)
         yield
         await _stay_full(snapshot)
@@ -135,11 +136,13 @@ async def redis_filled(snapshot: FleetSnapshot) -> AsyncIterator[None]:
         async with deadline("the stalled client to be admitted"):
             await socket.recv()
         socket.transport.pause_reading()
-        used_bytes = await fleet.redis.used_bytes()
-        max_bytes = used_bytes + used_bytes // 10 + _FREE_BYTES  # Backlogs stop at 95% of it.
-        async with fleet.redis.limited_to(max_bytes):
-            await _upload_until_blocked(snapshot, socket, used_bytes + _FREE_BYTES // 4)
-            if await fleet.redis.used_bytes() >= max_bytes:
+        used_bytes = await _used_bytes(snapshot)
+        # Backlogs stop at 95% of the limit.
+        max_bytes = {node: size + size // 10 + _FREE_BYTES for node, size in used_bytes.items()}
+        least_bytes = {node: size + _FREE_BYTES // 4 for node, size in used_bytes.items()}
+        async with _limited_to(max_bytes):
+            await _upload_until_blocked(socket, least_bytes)
+            if await _has_any_reached(max_bytes):
                 raise RunError("one stalled client has filled Redis")
             yield
             await _stay_full(snapshot)
@@ -153,8 +156,25 @@ async def redis_filled(snapshot: FleetSnapshot) -> AsyncIterator[None]:
         socket.transport.abort()
 
 
-async def _upload_until_blocked(snapshot: FleetSnapshot, socket: Socket, least_bytes: int) -> None:
-    """A busy gateway blocks the upload too, so go on until Redis uses at least `least_bytes`."""
+async def _used_bytes(snapshot: FleetSnapshot) -> dict[RedisNode, int]:
+    return {node: await node.used_bytes() for node in await snapshot.fleet.redis.primaries()}
+
+
+async def _has_any_reached(sizes_bytes: Mapping[RedisNode, int]) -> bool:
+    return any([await node.used_bytes() >= size for node, size in sizes_bytes.items()])
+
+
+@contextlib.asynccontextmanager
+async def _limited_to(max_bytes: Mapping[RedisNode, int]) -> AsyncIterator[None]:
+    for node, size in max_bytes.items():
+        await node.ask("CONFIG", "SET", "maxmemory", size)
+    yield
+    for node in max_bytes:
+        await node.ask("CONFIG", "SET", "maxmemory", 0)
+
+
+async def _upload_until_blocked(socket: Socket, least_bytes: Mapping[RedisNode, int]) -> None:
+    """A busy gateway blocks the upload too, so go on until a primary uses its `least_bytes`."""
     frame = echo_input(bytes(_UPLOAD_FRAME_BYTES))
 
     async def is_blocked() -> bool:
@@ -163,7 +183,7 @@ async def _upload_until_blocked(snapshot: FleetSnapshot, socket: Socket, least_b
                 async with asyncio.timeout(_BLOCKED_S):
                     await socket.send(frame)
                 await asyncio.sleep(0)  # `send` need not yield, and the calls share this loop.
-        return await snapshot.fleet.redis.used_bytes() > least_bytes
+        return await _has_any_reached(least_bytes)
 
     await until("the stalled client's backlog to stop growing", is_blocked)
 

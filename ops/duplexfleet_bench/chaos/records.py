@@ -45,7 +45,7 @@ async def is_kept(connection: PipelinedConnection, name: str) -> bool:
 
 async def leftovers(connection: PipelinedConnection) -> list[str]:
     """Every key of a session, and every member of a set of sessions, expired or not."""
-    found = [key for kind in ("session", "name") for key in await _keys(connection, kind)]
+    found = await _session_keys(connection) + await _keys(connection, "name")
     for kind in ("fleet_reservations", "worker_slots", "worker_offers", "worker_probations"):
         for key in await _keys(connection, kind):
             found += [f"{key} {m.decode()}" for m in await connection.command("ZRANGE", key, 0, -1)]
@@ -54,8 +54,9 @@ async def leftovers(connection: PipelinedConnection) -> list[str]:
 
 async def _record(connection: PipelinedConnection, name: str) -> dict[str, str]:
     session = await connection.command("GET", connection.keys("name", name)) or b""
+    partition = connection.partition(session.decode())
     return as_fields(
-        await connection.command("HGETALL", connection.keys("session", session.decode()))
+        await partition.command("HGETALL", partition.keys("session", session.decode()))
     )
 
 
@@ -67,3 +68,11 @@ def _is_recoverable(record: dict[str, str], side: str) -> bool:
 
 async def _keys(connection: PipelinedConnection, kind: str) -> list[str]:
     return [key.decode() for key in await connection.command("KEYS", connection.keys(kind, "*"))]
+
+
+async def _session_keys(connection: PipelinedConnection) -> list[str]:
+    """Those of every partition, from every primary."""
+    cluster = connection.server.cluster
+    primaries = list(map(connection.shard, cluster.primaries.values())) if cluster else [connection]
+    pattern = connection.shard("*").keys("session", "*")
+    return [key.decode() for each in primaries for key in await each.command("KEYS", pattern)]

@@ -3,10 +3,11 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from time import monotonic
 
 from duplexfleet_bench.chaos.callers import Callers
-from duplexfleet_bench.chaos.faults import FAULTS
+from duplexfleet_bench.chaos.faults import Fault
 from duplexfleet_bench.chaos.fleet import ChaosFleet
 from duplexfleet_bench.chaos.records import Owners, owners_of
 from duplexfleet_bench.chaos.snapshot import FleetSnapshot
@@ -21,7 +22,10 @@ _WORKER_KINDS = "echo", "lockstep", "echo", "video"
 class Rounds:
     """Injects faults into a fleet with calls, and collects the delays that they cause."""
 
-    def __init__(self, fleet: ChaosFleet, callers: Callers, rng: random.Random) -> None:
+    def __init__(
+        self, fleet: ChaosFleet, callers: Callers, faults: Mapping[str, Fault], rng: random.Random
+    ) -> None:
+        self.faults = faults
         self.injected: Counter[str] = Counter()
         # By kind of call, and then of fault: the longest delay of each call that one touched.
         self.pauses_s: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -45,7 +49,7 @@ class Rounds:
         )
         self.injected[kind] += 1
         began_at = monotonic()
-        await FAULTS[kind](snapshot)
+        await self.faults[kind](snapshot)
         after = await self._recovered()
         # The measurement ends before `restore`, whose new processes take the cores for a second.
         ended_at = monotonic()
@@ -60,7 +64,7 @@ class Rounds:
         """Kinds of fault start at different places, so that a short run hits every kind too."""
         present = {call.kind for call in self._callers.current}
         kinds = [kind for kind in _WORKER_KINDS if kind in present]
-        return kinds[(list(FAULTS).index(fault) + self.injected[fault]) % len(kinds)]
+        return kinds[(list(self.faults).index(fault) + self.injected[fault]) % len(kinds)]
 
     async def _recovered(self) -> dict[str, Owners]:
         owners: dict[str, Owners] = {}

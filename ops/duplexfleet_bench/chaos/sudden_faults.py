@@ -8,6 +8,7 @@ from duplexfleet.client import connect
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.process.tasks import running
 from duplexfleet_bench.chaos import model
+from duplexfleet_bench.chaos.sentinel_setup import SentinelSetup
 from duplexfleet_bench.chaos.snapshot import FleetSnapshot
 from duplexfleet_bench.waiting import RunError, deadline, until
 from duplexfleet_ops.launch.child import Child
@@ -88,16 +89,15 @@ async def redis_cut(snapshot: FleetSnapshot) -> None:
 
 async def redis_restarted(snapshot: FleetSnapshot) -> None:
     snapshot.touch()
-    await snapshot.fleet.redis.kill_both()
-    await snapshot.fleet.redis.start_primary()
+    async with snapshot.fleet.redis.down():
+        pass
 
 
 async def redis_outage(snapshot: FleetSnapshot) -> None:
     snapshot.touch()
-    await snapshot.fleet.redis.kill_both()
     outage_s = snapshot.fleet.lease_ttl_s * snapshot.rng.uniform(*_OUTAGE_LEASES)
-    await asyncio.sleep(min(outage_s, _LONGEST_OUTAGE_S))
-    await snapshot.fleet.redis.start_primary()
+    async with snapshot.fleet.redis.down():
+        await asyncio.sleep(min(outage_s, _LONGEST_OUTAGE_S))
 
 
 async def redis_failover(snapshot: FleetSnapshot) -> None:
@@ -112,6 +112,7 @@ async def redis_planned_failover(snapshot: FleetSnapshot) -> None:
 
 async def redis_address_moved(snapshot: FleetSnapshot) -> None:
     snapshot.touch()
+    assert isinstance(snapshot.fleet.redis, SentinelSetup)
     await snapshot.fleet.redis.move_addresses()
 
 

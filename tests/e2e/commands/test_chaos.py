@@ -4,10 +4,15 @@ import json
 
 import pytest
 
+from duplexfleet.plane.redis.connection import open_connection
+from duplexfleet.process.settings import RedisSettings
 from duplexfleet_bench.chaos.faults import FAULTS
+from duplexfleet_bench.chaos.records import leftovers
+from tests.support.cluster import Cluster
 from tests.support.processes import run
 
 SMALL = "--sessions", 6, "--lease-ttl", 1, "--json"
+ECHO_ONLY = "--lockstep-sessions", 0, "--video-sessions", 0
 
 UNFENCED = """
 import hashlib
@@ -29,7 +34,7 @@ DeltasToSkip.skip_if_sent = lambda self, content: False
 def broken_run(bench, folder, patch, kind):
     """Every gateway and worker runs `patch` as it starts. The run stops at the first harm."""
     (folder / "sitecustomize.py").write_text(patch)
-    flags = "--lockstep-sessions", 0, "--video-sessions", 0, "--kinds", kind, "--faults", 5
+    flags = *ECHO_ONLY, "--kinds", kind, "--faults", 5
     result = bench("chaos", *SMALL, *flags, PYTHONPATH=str(folder))
     assert result.returncode == 1, result.stderr
     return json.loads(result.stdout)
@@ -56,6 +61,29 @@ def test_every_call_comes_through_every_kind_of_fault():
     untouched = {f for f in FAULTS if not any(kind[f]["calls"] for kind in (echo, lockstep, video))}
     # The poison may have had its workers to itself, and the first gateway may have had no call.
     assert untouched <= {"poison_session", "gateway_cut_off"}
+
+
+@pytest.mark.timeout(180)
+def test_every_call_comes_through_a_clusters_faults(bench):
+    kinds = ["redis_failover", "slots_moved", "node_added", "worker_killed_in_move"]
+    faults = "--kinds", ",".join(kinds), "--faults", len(kinds)
+    result = bench("chaos", "--cluster", *SMALL, *ECHO_ONLY, *faults)
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert report["events"].pop("sent") > 0
+    assert {report["calls_lost"], report["keys_left"], *report["events"].values()} == {0}
+    assert set(report["longest_echo_delay_ms_per_touched_call"]) == set(kinds)
+
+
+async def test_a_key_that_is_left_on_any_primary_is_found(tmp_path):
+    with Cluster(tmp_path, has_replicas=False) as cluster:
+        async with open_connection(RedisSettings(redis_url=cluster.url)) as connection:
+            tags = connection.server.cluster.primaries.values()
+            keys = [connection.shard(tag).keys("input", tag) for tag in tags]
+            keys.append(connection.keys("name", "a-call"))
+            for key in keys:
+                cluster.client.set(key, "")
+            assert sorted(await leftovers(connection)) == sorted(keys)
 
 
 def test_it_fails_when_a_replaced_worker_can_write(bench, tmp_path):

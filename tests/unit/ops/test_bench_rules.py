@@ -10,7 +10,7 @@ import pytest
 from duplexfleet.errors import SetupError
 from duplexfleet_bench.catalog import BENCHMARKS
 from duplexfleet_bench.chaos.campaign import ChaosBenchSettings, plan
-from duplexfleet_bench.chaos.faults import FAULTS
+from duplexfleet_bench.chaos.faults import CLUSTER_FAULTS, FAULTS
 from duplexfleet_bench.frame_times import FrameTimes, count_frames
 from duplexfleet_bench.load import LoadStep, next_count
 from duplexfleet_bench.long.soak import ratio
@@ -67,6 +67,14 @@ def test_the_seed_decides_the_order_and_no_kind_is_left_out():
     assert len(set(plan(ChaosBenchSettings(faults=14)))) == 14
     with pytest.raises(SetupError, match="need as many --faults"):
         plan(ChaosBenchSettings(faults=3))
+
+
+def test_each_setup_of_redis_gets_only_the_faults_that_it_can_have():
+    assert set(plan(ChaosBenchSettings(cluster=True))) == set(CLUSTER_FAULTS)
+    with pytest.raises(SetupError, match="only with --cluster"):
+        plan(ChaosBenchSettings(kinds="slots_moved"))
+    with pytest.raises(SetupError, match="only without --cluster"):
+        plan(ChaosBenchSettings(kinds="redis_address_moved", cluster=True))
 
 
 @pytest.mark.parametrize("flags", [{"kinds": "redis_cut,meteor"}, {"lease_ttl_s": "0.1"}])
