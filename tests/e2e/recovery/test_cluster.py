@@ -91,8 +91,10 @@ async def test_without_control_calls_go_on_newcomers_are_refused_and_limits_stay
         # Now its new primary loses everything, as if a replica that was far behind had taken over.
         primary = cluster.owner(CONTROL)
         primary.client.delete(*fleet.keys("*leases"), *fleet.keys("worker:*"))
+        primary.client.delete(*fleet.keys("name:*"), *fleet.keys("sessions"))
         ask(primary, "CLIENT", "KILL", "TYPE", "pubsub")
         await eventually(lambda: primary.client.zcard(fleet.key("fleet_reservations")) == 3)
+        assert len(fleet.keys("name:*")) == primary.client.zcard(fleet.key("sessions")) == 3
         while (code := await refusal(gateway, model="echo")) != "at_capacity":
             assert code == "redis_unavailable"
     await eventually(lambda: is_admitted(gateway))

@@ -11,6 +11,7 @@
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
+--#include redis/pubsub: is_cluster
 --#include channel/expiry: expire_session_in
 --#include channel/session: has_left, has_role, is_present, number_in, read_session
 --#include channel/sides: CLOSED_BY_SIDE, HISTORY_ENTRIES, PEER, STREAM_KEY
@@ -74,7 +75,10 @@ local function sync(id, fence, done_seq, stored_seq, stored_generation, peer_fen
     trim_peer_stream(id, session, done_seq)
     notify(session[peer], DONE, id, done_seq)
   end
-  if session.kept_until - now_ms < EXTEND_BELOW_MS then expire_session_in(id, KEY_TTL_MS) end
+  -- A cluster's control can lose the session's name together with its reservations, while the session
+  -- itself goes on. So whatever renews the reservations writes the name again too.
+  local should_index = is_cluster and side == 'gateway' and capacity_ms > 0
+  if should_index or session.kept_until - now_ms < EXTEND_BELOW_MS then expire_session_in(id, KEY_TTL_MS) end
   return report_on_peer(session)
 end
 
