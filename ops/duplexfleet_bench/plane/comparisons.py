@@ -75,7 +75,8 @@ async def _on_one_redis(settings: PlaneBenchSettings) -> tuple[Report, bool]:
     # A release's `up` starts a job runner, whose polling costs its Redis a little.
     runs_jobs = settings.beside == "release"
     async with fleet_of(echo, 2 * settings.sessions, runs_jobs) as fleet:
-        return await compare(MeasuredServer(fleet.url, pids_of(fleet)), settings)
+        pids = {label: pid for label, pid in pids_of(fleet).items() if label != "jobs"}
+        return await compare(MeasuredServer(fleet.url, pids), settings)
 
 
 async def _alone(fleet: MeasuredServer, settings: PlaneBenchSettings) -> tuple[Report, bool]:
