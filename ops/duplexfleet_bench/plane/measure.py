@@ -100,21 +100,19 @@ def frames_of(measurements: list[Measurement]) -> tuple[Report, bool]:
 
 
 def sessions_on(
-    server: MeasuredServer, count: int, settings: PlaneBenchSettings, first_number: int = 0
+    server: MeasuredServer, count: int, settings: PlaneBenchSettings
 ) -> AbstractAsyncContextManager[list[ScheduledCaller]]:
     return admitted_callers(
-        server.url,
-        count,
-        lambda number: EchoProtocol(first_number + number, settings.frame_ms, settings.resume),
+        server.url, count, lambda number: EchoProtocol(number, settings.frame_ms, settings.resume)
     )
 
 
 async def measure(server: MeasuredServer, settings: PlaneBenchSettings) -> Measurement:
     async with sessions_on(server, settings.sessions, settings) as callers:
-        return await measure_callers(callers, server, settings)
+        return await _measure_callers(callers, server, settings)
 
 
-async def measure_callers(
+async def _measure_callers(
     callers: list[ScheduledCaller], server: MeasuredServer, settings: PlaneBenchSettings
 ) -> Measurement:
     period_s = settings.frame_ms / 1000

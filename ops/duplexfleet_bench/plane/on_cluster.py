@@ -9,17 +9,15 @@ import asyncio
 import contextlib
 import logging
 
-from duplexfleet_bench.callers import ScheduledCaller
-from duplexfleet_bench.cluster import CONTROL_SLOT, ClusterNode, PrivateCluster
+from duplexfleet_bench.cluster import CONTROL_SLOT, PrivateCluster
 from duplexfleet_bench.harness import Report, fleet_of, pids_of, spread_of
 from duplexfleet_bench.plane.measure import (
     MeasuredServer,
     Measurement,
     PlaneBenchSettings,
     frames_of,
-    measure_callers,
+    measure,
     medians_of,
-    sessions_on,
 )
 from duplexfleet_bench.redis_node import redis_folder
 from duplexfleet_ops.launch import kinds
@@ -73,31 +71,7 @@ async def _measure_on(primaries: int, settings: PlaneBenchSettings) -> list[Meas
             async with fleet_of(echo, 2 * settings.sessions, redis_url=url) as fleet:
                 pids = pids_of(fleet) | {label: node.child.pid for label, node in nodes.items()}
                 measured = MeasuredServer(fleet.url, pids)
-                return [
-                    await _measure_away_from(nodes[_SHARED], measured, settings)
-                    for _ in range(settings.rounds)
-                ]
-
-
-async def _measure_away_from(
-    shared: ClusterNode, server: MeasuredServer, settings: PlaneBenchSettings
-) -> Measurement:
-    """One partition hashes to the shared keys' slot, so the gateway puts sessions there too.
-
-    Sessions are opened one at a time, and each that lands on that node is closed at once.
-    """
-    callers: list[ScheduledCaller] = []
-    async with contextlib.AsyncExitStack() as open_sessions:
-        known = await shared.session_ids()
-        while len(callers) < settings.sessions:
-            session = sessions_on(server, 1, settings, first_number=len(callers))
-            (caller,) = await open_sessions.enter_async_context(session)
-            if landed := await shared.session_ids() - known:
-                known |= landed
-                caller.close()
-            else:
-                callers.append(caller)
-        return await measure_callers(callers, server, settings)
+                return [await measure(measured, settings) for _ in range(settings.rounds)]
 
 
 def _label(number: int) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import RedisError
 
-from duplexfleet.plane.redis.keys import PARTITIONS
+from duplexfleet.plane.redis.keys import CONTROL, PARTITIONS
 from duplexfleet.process.tasks import wait_up_to
 
 Address = tuple[str, int]
@@ -139,7 +139,9 @@ class SlotMap:
         if owners == self._owners:
             return
         self._owners = owners
-        by_partition = ((owners[slot_of(tag)], tag) for tag in reversed(PARTITIONS))
+        # No session is put in control's hash slot, so a primary that has only that gets no frames.
+        tags = (tag for tag in reversed(PARTITIONS) if slot_of(tag) != slot_of(CONTROL))
+        by_partition = ((owners[slot_of(tag)], tag) for tag in tags)
         self._first_partitions = {owner: tag for owner, tag in by_partition if owner}
         self._has_changed.set()
         self._has_changed = asyncio.Event()

@@ -11,6 +11,7 @@
 --#include redis/clock: is_future, now_ms
 --#include redis/expiring_sets: KEY_TTL_MS
 --#include redis/notifications: notify, publish
+--#include redis/pubsub: is_cluster
 --#include channel/expiry: expire_session_in
 --#include channel/session: end_lease, has_role, is_present, read_session
 --#include channel/sides: CHECKPOINT_KEY, CLOSED_BY_SIDE, HISTORY_ENTRIES, PEER, STREAM_KEY
@@ -65,7 +66,8 @@ local function close_side()
       free_slot(session[SUCCESSOR_FIELD], id)
     end
   end
-  expire_session_in(id, is_last and retention_ms or KEY_TTL_MS)
+  -- On a cluster the first leaver's update may reach control last, and must not cut the retention short.
+  expire_session_in(id, is_last and retention_ms or KEY_TTL_MS, is_cluster and retention_ms)
   if side == 'gateway' then
     -- A worker of an older release will start the retention as it leaves, but not for the turns.
     redis.call('PEXPIRE', turns_key(id), math.max(retention_ms, session.recording_ms or 0))

@@ -23,7 +23,8 @@ end)
 
 -- Makes all of a session's keys expire `ttl_ms` from now. A recorded session keeps its recording,
 -- its hash, its turns and its name until the recording's own retention has passed, if that is later.
-local function expire_session_in(id, ttl_ms)
+-- Its entries in control last `min_index_ttl_ms` at least, if that is given.
+local function expire_session_in(id, ttl_ms, min_index_ttl_ms)
   local name, tenant, is_job, recording_ms = unpack(
     redis.call('HMGET', session_key(id), 'name', 'tenant', 'is_job', 'recording_ms'))
   local hash_ttl_ms = math.max(ttl_ms, tonumber(recording_ms) or 0)
@@ -36,5 +37,5 @@ local function expire_session_in(id, ttl_ms)
   redis.call('PEXPIREAT', turns_key(id), hash_expiry_ms)
   if recording_ms then redis.call('PEXPIREAT', recording_key(id), hash_expiry_ms) end
   index_session(id, { name = name, tenant = tenant, is_job = is_job, is_recorded = recording_ms,
-    hash_ttl_ms = hash_ttl_ms, streams_ttl_ms = ttl_ms })
+    hash_ttl_ms = math.max(hash_ttl_ms, min_index_ttl_ms or 0), streams_ttl_ms = ttl_ms })
 end
