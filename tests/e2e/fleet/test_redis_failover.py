@@ -15,7 +15,7 @@ from tests.support.wire import b64, dial
 
 def subscribers(redis, fleet):
     try:
-        return len(redis.client.pubsub_channels(f"{fleet.prefix}:*"))
+        return len(redis.client.pubsub_channels(f"{fleet.prefix}:*:entries"))
     except RedisConnectionError:
         return None  # Sentinel closes every connection to the replica that it promotes.
 
