@@ -91,8 +91,9 @@ class WhisperRecognizer(Recognizer):
                 # overrule it. A prompt makes Whisper confident of anything, so it is left out.
                 unprompted = prompt and await self.transcribe(session, samples, language)
                 is_noise = bool(unprompted and not unprompted.text)
-            # Whisper is seldom sure of a single word, and no surer in the full window.
-            is_unsure = not is_one_word and _is_unsure(hypothesis)
+            # Whisper is seldom sure of a single word, and no surer in the full window. But a short
+            # sound on which it has looped may be a laugh, which the full window tells better.
+            is_unsure = (not is_one_word or window != first_window) and _is_unsure(hypothesis)
             if is_noise or window == full_window or not (is_unsure or _is_broken(hypothesis, text)):
                 break
             may_pad_more = hypothesis.looped_tokens and window == first_window
