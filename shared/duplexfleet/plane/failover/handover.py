@@ -9,6 +9,7 @@ from duplexfleet.plane.channel.link import Link
 from duplexfleet.plane.channel.status import ChannelEndedError, Ending
 from duplexfleet.plane.failover import scripts
 from duplexfleet.plane.failover.scripts import CheckpointLocation, SuccessorSearch
+from duplexfleet.plane.redis.connection import PipelinedConnection
 
 _ITEMS_PER_READ = 16
 
@@ -29,7 +30,10 @@ class Handover:
         self._link = link
         self._endpoint = endpoint
         self._lease = endpoint.lease
-        self._reads = link.reads.partition(endpoint.lease.session_id)
+
+    @property
+    def _reads(self) -> PipelinedConnection:
+        return self._link.reads.partition(self._lease.session_id)
 
     @property
     def is_taking_over(self) -> bool:
