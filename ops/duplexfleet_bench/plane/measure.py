@@ -108,22 +108,16 @@ def sessions_on(
 
 
 async def measure(server: MeasuredServer, settings: PlaneBenchSettings) -> Measurement:
-    async with sessions_on(server, settings.sessions, settings) as callers:
-        return await _measure_callers(callers, server, settings)
-
-
-async def _measure_callers(
-    callers: list[ScheduledCaller], server: MeasuredServer, settings: PlaneBenchSettings
-) -> Measurement:
     period_s = settings.frame_ms / 1000
     untimed, timed = round(_WARM_UP_S / period_s), round(settings.seconds / period_s)
-    freeze_heap()
-    now, pids = monotonic(), {**server.pids, "generator": os.getpid()}
-    cpu_s, (first_mib, middle_mib, last_mib), _ = await asyncio.gather(
-        cpu_seconds(pids, untimed * period_s, timed * period_s),
-        _memory_mib(server.pids, untimed * period_s, timed * period_s),
-        send_frames(callers, now, untimed + timed, period_s),
-    )
+    async with sessions_on(server, settings.sessions, settings) as callers:
+        freeze_heap()
+        now, pids = monotonic(), {**server.pids, "generator": os.getpid()}
+        cpu_s, (first_mib, middle_mib, last_mib), _ = await asyncio.gather(
+            cpu_seconds(pids, untimed * period_s, timed * period_s),
+            _memory_mib(server.pids, untimed * period_s, timed * period_s),
+            send_frames(callers, now, untimed + timed, period_s),
+        )
     frame_times = [caller.times for caller in callers]
     return Measurement(
         count_frames(frame_times),

@@ -52,7 +52,7 @@ class Subscriber:
             else:
                 moved = self._server.wait_for_switch(self._server.switches)
             self._failed.clear()
-            await first_of(self._listen(address), moved, self._wait_for_failure())
+            await first_of(self._listen(address), moved, self._failed.wait())
             if self._callback_error:
                 raise self._callback_error
             if self._failed.is_set():
@@ -60,9 +60,6 @@ class Subscriber:
                     cluster.on_failure(address)
                 self._on_failure()
                 await asyncio.sleep(_RECONNECT_PAUSE_S)
-
-    async def _wait_for_failure(self) -> None:
-        await self._failed.wait()
 
     async def _listen(self, address: Address | None) -> None:
         try:
