@@ -39,7 +39,7 @@ Linears = Callable[[GraphWriter, str, Sequence[Linear]], list[str]]
 def blockwise_linears(graph: GraphWriter, rows: str, layers: Sequence[Linear]) -> list[str]:
     """Give each block of channels a scale of its own.
 
-    This is the more accurate way, and the faster for a few rows, since it takes fewer operators.
+    This is the more accurate way, and for a single row it is about as fast as the other.
     """
     rotated, weights = _rotate(graph, rows, layers)
 
