@@ -7,7 +7,6 @@ polls one queue inside a runner.
 
 import asyncio
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC
@@ -20,7 +19,7 @@ from redis.asyncio.client import Pipeline
 
 from duplexfleet import json
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
-from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S
+from duplexfleet.plane.redis.server import FAILURES
 from duplexfleet.process.tasks import first_of, wait_up_to
 
 RunAttempt = Callable[[str, int], Awaitable[None]]  # Given a job's id and its attempt's number.
@@ -88,8 +87,6 @@ class JobQueues:
         self.is_connected = False
         self._connection = connection
         self._stopping = stopping
-        self._known_switches = connection.server.switches
-        self._reconnects_until = 0.0
         self._retirements: dict[str, asyncio.Event] = {}  # For each queue that has a worker.
         self._running: Counter[str] = Counter()  # The calls of `run`, by queue.
         self._client = _ArqClient(connection.server.pool(_MAX_CONNECTIONS), **SERIALIZERS)
@@ -116,23 +113,9 @@ class JobQueues:
                         tasks.create_task(self._run_workers(make_worker, tasks, retired))
                     for name in self._retirements.keys() - self.lengths.keys():
                         self._retirements.pop(name).set()
-                    await self._follow_primary()
                     await wait_up_to(self._stopping, _POLL_S)
         finally:
             await self._client.connection_pool.disconnect()
-
-    async def _follow_primary(self) -> None:
-        """arq would go on polling an old primary, and it hides the errors of its writes there.
-
-        Only idle connections can be closed safely, so that is repeated until any command that was
-        under way has ended.
-        """
-        if self._known_switches != self._connection.server.switches:
-            self._known_switches = self._connection.server.switches
-            self._reconnects_until = time.monotonic() + TIMEOUT_S
-        if time.monotonic() < self._reconnects_until:
-            with contextlib.suppress(*FAILURES):
-                await self._client.connection_pool.disconnect(inuse_connections=False)
 
     async def _refresh_lengths(self) -> None:
         connection = self._connection

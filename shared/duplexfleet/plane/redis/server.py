@@ -143,12 +143,14 @@ class RedisServer:
             await connection.disconnect(nowait=True)
 
     def pool(self, max_connections: int) -> ConnectionPool:
-        """A pool of the caller's own to the primary, for a library that manages its connections."""
+        """A pool of the caller's own, for a library that manages its connections.
+
+        After a switch, each connection goes to the new primary from its next command on.
+        """
         pool = self._new_pool()
         pool.max_connections = max_connections
         pool.connection_kwargs["socket_timeout"] = TIMEOUT_S
-        if self.cluster:
-            pool.connection_class = _following_control(pool.connection_class, self.cluster)
+        pool.connection_class = _following_primary(pool.connection_class, self)
         return pool
 
     async def join_cluster(self, node: AbstractConnection) -> None:
@@ -227,13 +229,23 @@ class RedisServer:
             self.switch_primary()
 
 
-def _following_control(connection_class: Any, cluster: SlotMap) -> Any:
-    class ControlConnection(connection_class):  # type: ignore[misc]  # With TLS or without.
+def _following_primary(connection_class: Any, server: RedisServer) -> Any:
+    class PrimaryConnection(connection_class):  # type: ignore[misc]  # It depends on the URL.
+        _known_switches = server.switches
+
         async def connect(self) -> None:
-            self.host, self.port = cluster.owner(CONTROL)
+            """A pool calls this whenever it hands the connection out, so nobody else is using it.
+
+            That is the only safe moment to close a connection to an old primary.
+            """
+            if self._known_switches != server.switches:
+                self._known_switches = server.switches
+                await self.disconnect(nowait=True)
+            if server.cluster:
+                self.host, self.port = server.cluster.owner(CONTROL)
             await super().connect()
 
-    return ControlConnection
+    return PrimaryConnection
 
 
 def _raise_if_cancelling() -> None:
