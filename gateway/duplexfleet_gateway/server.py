@@ -21,6 +21,7 @@ from duplexfleet_gateway.app import create_app
 from duplexfleet_gateway.routes.jobs.service import JobService
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_gateway.transports.read_batcher import ReadBatcher
 from duplexfleet_gateway.transports.uvicorn_protocol import BoundedWebSocket
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,11 @@ async def _serve(gateway: Gateway, shutdown: Shutdown) -> None:
     connections = HttpConnections(
         _MAX_HTTP_CONNECTIONS, _REQUEST_KINDS, gateway.metrics.dropped, pacer=gateway.pacer
     )
+    batcher = ReadBatcher(lambda: len(gateway.sessions))
     server = HttpServer(
         create_app(gateway, jobs, decoders),
         connections,
-        ws=functools.partial(BoundedWebSocket, gateway.pacer, refused={}),
+        ws=functools.partial(BoundedWebSocket, gateway.pacer, batcher, refused={}),
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
         ws_max_size=settings.max_frame_bytes,
         ws_ping_interval=PING_S,

@@ -19,7 +19,7 @@ from duplexfleet_gateway.session.newcomers import too_many_newcomers
 from duplexfleet_gateway.transports.websocket import (
     WebSocketTransport,
     handshake_of,
-    input_control_of,
+    protocol_of,
 )
 
 
@@ -63,13 +63,13 @@ def routes(gateway: Gateway) -> APIRouter:
 
 
 async def _serve(gateway: Gateway, socket: WebSocket, dialect: Dialect) -> None:
-    handshake = handshake_of(socket)
+    handshake, protocol = handshake_of(socket), protocol_of(socket)
     is_one_too_many = gateway.newcomers.is_full(is_resuming="resume_token" in handshake.query)
-    with gateway.newcomers.arrival(input_control_of(socket)) as newcomer:
+    with gateway.newcomers.arrival(protocol) as newcomer:
 
         async def refuse(error: FleetError) -> None:
             # The credential may be good. An error event says to try again; a 403 would not.
-            transport = await WebSocketTransport.accept(socket)
+            transport = await WebSocketTransport.accept(socket, protocol)
             await gateway.refuse(transport, handshake, dialect, newcomer, error)
 
         if is_one_too_many:
@@ -84,5 +84,5 @@ async def _serve(gateway: Gateway, socket: WebSocket, dialect: Dialect) -> None:
             gateway.metrics.refused(Code.UNAUTHORIZED)
             await socket.close(4401, "unauthorized")  # The client sees HTTP 403, and not this code.
             return
-        transport = await WebSocketTransport.accept(socket)
+        transport = await WebSocketTransport.accept(socket, protocol)
         await gateway.serve(transport, handshake, dialect, newcomer, caller)

@@ -5,7 +5,7 @@ from time import monotonic
 
 from duplexfleet.errors import Code
 from duplexfleet.events import Error
-from duplexfleet.process.tasks import first_of, wait_up_to
+from duplexfleet.process.tasks import Wakeup, first_of, wait_up_to
 from duplexfleet_gateway.dialects.base import REFUSED, Dialect
 from duplexfleet_gateway.session.deadlines import Deadlines
 from duplexfleet_gateway.session.drain import STOP_GRACE_S
@@ -52,7 +52,7 @@ class ClientConnection:
         )
         self._busy_close_code = int(settings.busy_close_code)
         self._stopping = stopping
-        self._has_sent = asyncio.Event()
+        self._has_sent = Wakeup()
 
     def on_admitted(self) -> None:
         # The deadlines start again, since the client may have waited in line for minutes.
@@ -65,11 +65,10 @@ class ClientConnection:
             self.deadlines.on_send_started(monotonic())
             await self.transport.send(self.state.unsent[0])
             self.state.on_sent()
-            self._has_sent.set()
+            self._has_sent.wake()
         self.deadlines.on_send_ended(monotonic())
 
     async def wait_for_next_send(self) -> None:
-        self._has_sent.clear()
         await self._has_sent.wait()
 
     async def close(self, error: Error | None, admitted: bool) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 from duplexfleet.errors import Code
 from duplexfleet.events import Closed, Error
 from duplexfleet.plane.session import ChannelEndedError, FleetSession, error_for
-from duplexfleet.process.tasks import first_of, wait_up_to
+from duplexfleet.process.tasks import Wakeup, first_of, wait_up_to
 from duplexfleet_gateway.session.connection import ClientConnection
 from duplexfleet_gateway.session.deadlines import MessageRate
 from duplexfleet_gateway.session.drain import SHUTTING_DOWN
@@ -51,7 +51,7 @@ class Relay:
         self._stopping = stopping
         # For each first output that is queued: `RelayState.frames_sent` once it has been sent.
         self._first_outputs: deque[int] = deque()
-        self._has_frames = asyncio.Event()
+        self._has_frames = Wakeup()
 
     async def run(self) -> Error | None:
         """Relay until the session ends. Return why, or None if it ended well."""
@@ -139,11 +139,10 @@ class Relay:
     def _on_state_changed(self) -> None:
         self._policy.on_state_changed()
         if self._state.unsent:
-            self._has_frames.set()
+            self._has_frames.wake()
 
     async def _send_frames(self) -> None:
         while True:
-            self._has_frames.clear()
             # The frames that end a session are left to `ClientConnection.close`, which runs once
             # the slot is free.
             if not (count := len(self._state.unsent)) or self._state.closed is not None:

@@ -2,22 +2,29 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from uvicorn._types import ASGIReceiveEvent, ASGISendEvent
+from uvicorn._types import ASGISendEvent
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import Frame
+from websockets import frames
+from websockets.exceptions import InvalidState
 from websockets.http11 import Request
 
 from duplexfleet.limits import KIB
 from duplexfleet.process.pacing import Pacer
-from duplexfleet_gateway.transports.websocket import CLIENT_CLOSE_EXTENSION, INPUT_EXTENSION
+from duplexfleet.process.tasks import Wakeup
+from duplexfleet_gateway.transports.base import ClientGoneError, Frame
+from duplexfleet_gateway.transports.read_batcher import ReadBatcher
+
+PROTOCOL_EXTENSION = "duplexfleet.protocol"  # In ASGI's scope. Its "protocol" is the socket's.
 
 _MAX_FRAGMENTS = 65_536
 _MAX_REFUSED_SOCKETS = 512
 _MAX_BYTES_WHILE_CLOSING = 64 * KIB
 _MAX_UNPACED_READ_BYTES = 4 * KIB
+_MAX_BATCHED_READ_BYTES = 16 * KIB
 _INPUT_QUEUE = "input"
 
 
@@ -30,29 +37,88 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
+class _MessageQueue(deque[Any]):
+    """What uvicorn uses of an `asyncio.Queue`. Its one reader can be seen to be waiting."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_messages = Wakeup()
+
+    def put_nowait(self, message: Any) -> None:
+        self.append(message)
+        self.has_messages.wake()
+
+    async def get(self) -> Any:
+        while not self:
+            await self.has_messages.wait()
+        return self.popleft()
+
+    def empty(self) -> bool:
+        return not self
+
+
 class BoundedWebSocket(WebSocketsSansIOProtocol):
     """One connection's protocol, with bounds on the frames that never reach the application.
 
     uvicorn handles pings and fragments itself, so the session's limits cannot see them. This class
-    keeps either from using memory without bound. It also owns the future that gives
-    `WebSocketTransport` the client's close code, which is always resolved when the connection ends.
+    keeps either from using memory without bound.
+
+    `WebSocketTransport` receives and sends frames here, since ASGI's layers would cost more than
+    the frames do. ASGI also reports a close code only behind all unread frames, and does not say
+    whether the client sent it. So `client_close_code` gets the code in the client's close frame, or
+    None if the connection ends without one.
 
     It is the socket's `InputControl` too. Without a session, a socket waits for the `pacer` after
-    each large read. `refused` is shared by all of a server's sockets: it has those that got no
-    session and whose clients have yet to close, oldest first.
+    each large read. A small read that the session is waiting for goes through the `batcher`.
+    `refused` is shared by all of a server's sockets: it has those that got no session and whose
+    clients have yet to close, oldest first.
     """
 
     def __init__(
-        self, pacer: Pacer, refused: dict["BoundedWebSocket", None], **options: Any
+        self,
+        pacer: Pacer,
+        batcher: ReadBatcher,
+        refused: dict["BoundedWebSocket", None],
+        **options: Any,
     ) -> None:
         super().__init__(**options)
+        self.client_close_code: asyncio.Future[int | None] = self.loop.create_future()
+        self.queue = self._messages = _MessageQueue()  # type: ignore[assignment]
         self._pacer = pacer
+        self._batcher = batcher
+        self._batched = b""
         self._refused = refused
-        self._client_close_code: asyncio.Future[int | None] | None = None
         self._on_input: Callable[[int], None] | None = None
         self._is_input_paused = False
         self._is_waiting_for_turn = False
         self._has_stopped_parsing = False
+
+    async def receive_frame(self) -> Frame:
+        messages = self._messages
+        while not messages:
+            await messages.has_messages.wait()
+        if messages[0]["type"] == "websocket.disconnect":
+            raise ClientGoneError
+        message = messages.popleft()
+        if self.read_paused and not messages:
+            self.read_paused = False
+            self._update_reading()
+        frame: Frame = message["text"] if "text" in message else message["bytes"]
+        return frame
+
+    async def send_frame(self, frame: Frame) -> None:
+        if not self.writable.is_set():
+            await self.writable.wait()
+        if self.disconnected or self.close_sent:
+            raise ClientGoneError
+        try:
+            if isinstance(frame, str):
+                self.conn.send_text(frame.encode())
+            else:
+                self.conn.send_binary(frame)
+        except InvalidState:
+            raise ClientGoneError from None
+        self.transport.write(b"".join(self.conn.data_to_send()))
 
     def watch_input(self, on_input: Callable[[int], None] | None) -> None:
         self._on_input = on_input
@@ -70,8 +136,7 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
     def expect_close(self) -> None:
         if self.transport.is_closing():
             return
-        while not self.queue.empty():
-            self.queue.get_nowait()
+        self._messages.clear()
         self._refused[self] = None
         if len(self._refused) > _MAX_REFUSED_SOCKETS:
             oldest = next(iter(self._refused))
@@ -80,6 +145,24 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
         self._bound_input_while_closing()
 
     def data_received(self, data: bytes) -> None:
+        # Only one read of a socket waits at a time, so a fast client is not held back.
+        may_wait = len(data) <= _MAX_BATCHED_READ_BYTES and not self._batched
+        if may_wait and self._messages.has_messages.is_awaited:
+            self._batched = data
+            self._batcher.add(self._parse_batched)
+        else:
+            self._parse_batched()
+            self._parse(data)
+
+    def eof_received(self) -> None:
+        self._parse_batched()  # It may be a close, which can be answered only now.
+
+    def _parse_batched(self) -> None:
+        if data := self._batched:
+            self._batched = b""
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if self._on_input is not None:
             self._on_input(len(data))
         if not self._has_stopped_parsing:
@@ -90,12 +173,6 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
         if not has_session and len(data) > _MAX_UNPACED_READ_BYTES:
             # Left alone, the loop would read megabytes from each such socket in every pass.
             self._wait_for_turn()
-
-    async def receive(self) -> ASGIReceiveEvent:
-        message = await super().receive()
-        if self._is_input_paused or self._is_waiting_for_turn:
-            self._update_reading()  # uvicorn resumes reading whenever its queue is empty.
-        return message
 
     async def send(self, message: ASGISendEvent) -> None:
         await super().send(message)
@@ -141,21 +218,26 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
     def handle_connect(self, event: Request) -> None:
         super().handle_connect(event)
         if hasattr(self, "scope"):  # uvicorn makes no scope if it refuses the handshake.
-            self._client_close_code = self.loop.create_future()
-            self.scope["extensions"][CLIENT_CLOSE_EXTENSION] = {"code": self._client_close_code}
-            self.scope["extensions"][INPUT_EXTENSION] = {"control": self}
+            self.scope["extensions"][PROTOCOL_EXTENSION] = {"protocol": self}
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._client_close_code is not None and not self._client_close_code.done():
-            self._client_close_code.set_result(
-                self.conn.close_rcvd.code if self.conn.close_rcvd else None
-            )
+        self._parse_batched()
+        close = self.conn.close_rcvd
+        self.client_close_code.set_result(close.code if close else None)
         self._refused.pop(self, None)
         self._pacer.withdraw(_INPUT_QUEUE, self._take_turn)
         # The parser is part of a reference cycle, so its memory would wait for a collection.
         self.conn.reader.discard()
         self.frames = []
         super().connection_lost(exc)
+
+    def send_receive_event_to_app(self) -> None:
+        # uvicorn stops reading until each message has been taken, unless it believes that it has
+        # stopped already. A message that is awaited is about to be taken, so that is not needed.
+        keeps_reading = not self.read_paused and self._messages.has_messages.is_awaited
+        self.read_paused |= keeps_reading
+        super().send_receive_event_to_app()
+        self.read_paused &= not keeps_reading
 
     def handle_ping(self) -> None:
         if self.writable.is_set():
@@ -165,7 +247,7 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
             # buffer, so this takes the pong from the protocol and discards it.
             self.conn.data_to_send()
 
-    def handle_cont(self, event: Frame) -> None:
+    def handle_cont(self, event: frames.Frame) -> None:
         # uvicorn keeps a message's fragments in a list, and limits only their total size. Empty
         # fragments add nothing to that size, so their number needs a limit of its own.
         if len(self.frames) < _MAX_FRAGMENTS:

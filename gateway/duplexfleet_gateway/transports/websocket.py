@@ -1,4 +1,4 @@
-"""The WebSocket transport, on Starlette's socket."""
+"""The WebSocket transport. Starlette opens and closes the socket, and frames go around it."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,8 @@ from typing import Self
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from duplexfleet_gateway.transports.base import ClientGoneError, Frame, Handshake, InputControl
-
-# ASGI reports a close code only behind all unread frames, and does not say whether the client sent
-# that code. `BoundedWebSocket` therefore adds this extension to the scope. Its "code" is a future
-# for the code in the client's close frame, or for None if the connection ends without such a frame.
-CLIENT_CLOSE_EXTENSION = "duplexfleet.client_close"
-# ASGI shows only whole frames. The "control" in this extension is the socket's `InputControl`.
-INPUT_EXTENSION = "duplexfleet.input"
+from duplexfleet_gateway.transports.base import Handshake
+from duplexfleet_gateway.transports.uvicorn_protocol import PROTOCOL_EXTENSION, BoundedWebSocket
 
 _SUBPROTOCOL = "realtime"  # A browser that offers its key as a subprotocol needs one selected.
 _CLOSE_WAIT_S = 2.0
@@ -25,44 +19,32 @@ def handshake_of(socket: WebSocket) -> Handshake:
     return Handshake(socket.scope["path"], socket.query_params, socket.headers, subprotocols)
 
 
-def input_control_of(socket: WebSocket) -> InputControl:
-    """Call this once. Left in the scope, the control would be part of a reference cycle."""
-    control: InputControl = socket.scope["extensions"].pop(INPUT_EXTENSION)["control"]
-    return control
+def protocol_of(socket: WebSocket) -> BoundedWebSocket:
+    """Call this once. Left in the scope, the protocol would be part of a reference cycle."""
+    protocol: BoundedWebSocket = socket.scope["extensions"].pop(PROTOCOL_EXTENSION)["protocol"]
+    return protocol
 
 
 class WebSocketTransport:
-    """A `Transport` that owns one accepted WebSocket, and keeps no frames of its own.
+    """A `Transport` that owns one accepted WebSocket, and keeps no frames of its own."""
 
-    `wait_closed` and `closed_cleanly` need a server that runs `BoundedWebSocket`.
-    """
-
-    def __init__(self, socket: WebSocket) -> None:
+    def __init__(self, socket: WebSocket, protocol: BoundedWebSocket) -> None:
+        self.receive, self.send = protocol.receive_frame, protocol.send_frame
         self._socket = socket
+        self._client_close_code = protocol.client_close_code
         self._sent_close_code: int | None = None
 
     @classmethod
-    async def accept(cls, socket: WebSocket) -> Self:
+    async def accept(cls, socket: WebSocket, protocol: BoundedWebSocket) -> Self:
         is_offered = _SUBPROTOCOL in socket.scope.get("subprotocols", ())
         await socket.accept(_SUBPROTOCOL if is_offered else None)
-        return cls(socket)
-
-    async def receive(self) -> Frame:
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            raise ClientGoneError
-        text = message.get("text")
-        frame: Frame = message["bytes"] if text is None else text
-        return frame
-
-    async def send(self, frame: Frame) -> None:
-        kind = "text" if isinstance(frame, str) else "bytes"
-        await self._send({"type": "websocket.send", kind: frame})
+        return cls(socket, protocol)
 
     async def close(self, code: int, reason: str) -> None:
         self._sent_close_code = code
-        with contextlib.suppress(ClientGoneError):
-            await self._send({"type": "websocket.close", "code": code, "reason": reason})
+        # Starlette and uvicorn raise RuntimeError once the server itself has closed the socket.
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self._socket.close(code, reason)
 
     async def wait_closed(self) -> None:
         await asyncio.wait([self._client_close_code])  # Unlike `await`, this never cancels it.
@@ -73,16 +55,3 @@ class WebSocketTransport:
         await asyncio.wait([received], timeout=_CLOSE_WAIT_S)
         code = received.result() if received.done() else None
         return code is not None and (code not in _FAILURE_CODES or code == self._sent_close_code)
-
-    @property
-    def _client_close_code(self) -> asyncio.Future[int | None]:
-        extension = self._socket.scope["extensions"][CLIENT_CLOSE_EXTENSION]
-        code: asyncio.Future[int | None] = extension["code"]
-        return code
-
-    async def _send(self, message: dict[str, object]) -> None:
-        try:
-            await self._socket.send(message)
-        except (WebSocketDisconnect, RuntimeError) as error:
-            # Starlette and uvicorn raise RuntimeError once the server itself has closed the socket.
-            raise ClientGoneError from error

@@ -85,6 +85,39 @@ class Spawner:
                 group.create_task((await self._unstarted.get())())
 
 
+class Wakeup:
+    """Wakes whichever tasks are waiting at that moment. Each then looks at its own condition.
+
+    An `asyncio.Event` that is cleared before each wait does the same with three times as many
+    calls, which matters where a task waits for every frame.
+    """
+
+    __slots__ = ("_loop", "_waiters")
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._waiters) and not self._waiters[-1].done()
+
+    def wait(self) -> asyncio.Future[None]:
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+        if self._waiters:  # Those that were cancelled must not pile up.
+            self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
+
+    def wake(self) -> None:
+        if waiters := self._waiters:
+            self._waiters = []
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+
 async def wait_up_to(event: asyncio.Event, timeout_s: float) -> bool:
     """Wait for `event`, and return whether it was set in time."""
     with contextlib.suppress(TimeoutError):

@@ -18,7 +18,7 @@ UNFENCED = """
 import hashlib
 from duplexfleet.plane.channel.scripts import APPEND
 
-fence = "owner ~= process or owner_fence ~= fence or "
+fence = "owner ~= process or tonumber(owner_fence) ~= fence or "
 assert fence in APPEND.source
 APPEND.source = APPEND.source.replace(fence, "")
 APPEND.sha = hashlib.sha1(APPEND.source.encode()).hexdigest()

@@ -13,7 +13,7 @@ import pytest
 from duplexfleet import admin
 from duplexfleet.process.tasks import running
 from duplexfleet_bench.quality.corpus import RATE_HZ, recording
-from duplexfleet_gateway.transports.websocket import WebSocketTransport
+from duplexfleet_gateway.transports.uvicorn_protocol import BoundedWebSocket
 from tests.support.delayed_voice import DELAY_S, delays_s
 from tests.support.processes import run
 from tests.support.realtime import plain_call
@@ -73,7 +73,7 @@ async def ask(gateway, place, detection):
 
 
 async def make_calls(fleet, gateway):
-    send, socket_delays_s = WebSocketTransport.send, []
+    send, socket_delays_s = BoundedWebSocket.send_frame, []
 
     async def send_slowly(transport, frame):
         if "transcript.delta" in frame and "socket" in frame:  # The first audio is right behind it.
@@ -83,7 +83,7 @@ async def make_calls(fleet, gateway):
         await send(transport, frame)
 
     setups = [*(case[:2] for case in CASES), BEHIND, *UNDELAYED]
-    with mock.patch.object(WebSocketTransport, "send", send_slowly):
+    with mock.patch.object(BoundedWebSocket, "send_frame", send_slowly):
         results = await asyncio.gather(*(ask(gateway, *setup) for setup in setups))
     calls = {}
     async with admin.connect(redis_url=fleet.redis_url, redis_prefix=fleet.prefix) as operator:

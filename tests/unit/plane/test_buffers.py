@@ -20,10 +20,10 @@ def test_lost_repeated_and_late_entries_still_make_each_event_once_in_order(size
     published = [seq for seq in stream for _ in range(chance.choice([0, 1, 1, 2]))]
     for seq in sorted(published, key=lambda seq: seq + chance.uniform(0, 3)):
         inbox.add(seq, chance.choice([stream[seq], stream[seq], b""]))
-        if inbox and chance.random() < 0.5:
+        if inbox.unread and chance.random() < 0.5:
             received.append(inbox.pop())
     inbox.on_peer_wrote(len(stream))
-    while inbox or inbox.is_behind:
+    while inbox.unread or inbox.is_behind:
         if inbox.wants_fetch:
             inbox.add(inbox.next_seq, stream[inbox.next_seq])
         else:
@@ -38,7 +38,7 @@ def test_a_full_inbox_leaves_the_rest_in_the_stream():
         outbox.add(Audio(bytes(4000)))
     for seq, entry in outbox.unsent:
         inbox.add(seq, entry)
-    assert len(inbox) == 3
+    assert len(inbox.unread) == 3
     assert inbox.is_behind
     assert not inbox.wants_fetch
 

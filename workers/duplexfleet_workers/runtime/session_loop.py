@@ -320,7 +320,8 @@ class SessionLoop:
     async def _feed_adapter(self, session: Session, adapter: Adapter) -> None:
         channel = self._channel
         while True:
-            await channel.wait_for_room()  # Any input may cause output, if only an error.
+            if not channel.has_room:  # Any input may cause output, if only an error.
+                await channel.wait_for_room()
             event = None
             try:
                 event = await channel.receive()

@@ -31,8 +31,9 @@ class UsageCounter:
 
     def on_output(self, event: Output) -> None:
         match event:
-            case Delta(content=Audio(data, audio_format)) if audio_format:
-                self.used.output_audio_ms += audio_format.duration_ms(len(data))
+            case Delta(content=content):
+                if isinstance(content, Audio) and content.format:
+                    self.used.output_audio_ms += content.format.duration_ms(len(content.data))
             case Dropped(count=count):
                 self.used.dropped_frames += count
             case Opened():

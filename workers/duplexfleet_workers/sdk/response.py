@@ -175,6 +175,8 @@ class Response:
 
 def _size_bytes(content: Content) -> int:
     """Roughly. It only has to tell a large delta from a small one."""
+    if isinstance(content, Audio):
+        return len(content.data)
     if isinstance(content, Custom):
         return len(json.encode(content.data))
     return sum(len(value) for value in astuple(content) if isinstance(value, bytes | str))

@@ -114,7 +114,8 @@ class Session:
         self._latest_index = 0
         self._responses: set[Response] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._failure: asyncio.Future[Error] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()  # To look it up for each event costs a system call.
+        self._failure: asyncio.Future[Error] = self._loop.create_future()
 
     # For the adapter.
 
@@ -177,7 +178,7 @@ class Session:
         Otherwise output from within `handle` answers the input that is being handled, and that of
         other tasks answers none. An operator sees each output's lag behind its input.
         """
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._loop)
         before, self._answering[task] = self._answering.get(task), input_at_us
         try:
             yield
@@ -263,16 +264,16 @@ class Session:
 
     def answered_input_at_us(self) -> int | None:
         """When the input came that an event answers, if that event is posted now."""
-        return self._answering.get(asyncio.current_task())
+        return self._answering.get(asyncio.current_task(self._loop))
 
     def on_input(self, input_at_us: int) -> None:
         """Call this from the task that handles the input."""
-        self.input_at_us = self._answering[asyncio.current_task()] = input_at_us
+        self.input_at_us = self._answering[asyncio.current_task(self._loop)] = input_at_us
         self._gateway_ahead_us = max(self._gateway_ahead_us, input_at_us - time_ns() // 1000)
 
     def on_input_handled(self) -> None:
         self._progress, self.input_at_us = 0, None
-        self._answering.pop(asyncio.current_task(), None)
+        self._answering.pop(asyncio.current_task(self._loop), None)
 
     def state(self) -> SessionState:
         responses = (

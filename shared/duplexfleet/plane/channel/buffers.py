@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from duplexfleet.events import Event
 from duplexfleet.limits import MIB
@@ -119,7 +120,8 @@ class Outbox:
         self._unsent_bytes = self.added_bytes - self._released_bytes
 
 
-class _BufferedEvent(NamedTuple, Generic[EventT]):
+@dataclass(slots=True)
+class _BufferedEvent(Generic[EventT]):
     event: EventT | EnvelopeError
     last_seq: int
     written_us: int
@@ -140,15 +142,12 @@ class Inbox(Generic[EventT]):
         self.popped_written_us = 0  # When the peer posted that event, on the peer's clock.
         self.popped_bytes = 0
         self.peer_wrote_seq = 0  # The last entry that the peer is known to have written.
+        self.unread: deque[_BufferedEvent[EventT]] = deque()
         self._unpacker: envelope.Unpacker[EventT] = envelope.Unpacker(events)
-        self._unread: deque[_BufferedEvent[EventT]] = deque()
         self._free_bytes = buffer_bytes
         # An event's slices are charged only once it is whole. Otherwise an event larger than the
         # buffer could never be completed.
         self._partial_bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._unread)
 
     @property
     def is_behind(self) -> bool:
@@ -157,11 +156,11 @@ class Inbox(Generic[EventT]):
     @property
     def newest_written_us(self) -> int:
         """When the peer posted the newest of the unread events. There must be one."""
-        return self._unread[-1].written_us
+        return self.unread[-1].written_us
 
     @property
     def wants_fetch(self) -> bool:
-        return self.is_behind and self._free_bytes > 0
+        return self.next_seq <= self.peer_wrote_seq and self._free_bytes > 0
 
     def start_after(self, seq: int) -> None:
         self.popped_seq, self.next_seq = seq, seq + 1
@@ -179,7 +178,8 @@ class Inbox(Generic[EventT]):
 
         `entry` is empty if it was too large to be published, and has to be fetched.
         """
-        self.on_peer_wrote(seq)
+        if seq > self.peer_wrote_seq:
+            self.peer_wrote_seq = seq
         if seq != self.next_seq or not entry or self._free_bytes <= 0:
             return None
         self.next_seq += 1
@@ -190,13 +190,14 @@ class Inbox(Generic[EventT]):
         except EnvelopeError as error:
             event, written_us = error, 0
         if event is not None:
-            self._unread.append(_BufferedEvent(event, seq, written_us, self._partial_bytes))
+            self.unread.append(_BufferedEvent(event, seq, written_us, self._partial_bytes))
             self._free_bytes -= self._partial_bytes
             self._partial_bytes = 0
         return event
 
     def pop(self) -> EventT | EnvelopeError:
-        event, self.popped_seq, self.popped_written_us, cost_bytes = self._unread.popleft()
-        self._free_bytes += cost_bytes
-        self.popped_bytes += cost_bytes
-        return event
+        buffered = self.unread.popleft()
+        self.popped_seq, self.popped_written_us = buffered.last_seq, buffered.written_us
+        self._free_bytes += buffered.cost_bytes
+        self.popped_bytes += buffered.cost_bytes
+        return buffered.event

@@ -5,18 +5,13 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from duplexfleet.events import Event
-from duplexfleet.limits import KIB
 from duplexfleet.plane.channel.checkpointer import Checkpointer
-from duplexfleet.plane.channel.endpoint import Endpoint
+from duplexfleet.plane.channel.endpoint import CHECKPOINT_EVERY_BYTES, Endpoint
 from duplexfleet.plane.channel.envelope import SLICE_BYTES, EnvelopeError
 from duplexfleet.plane.channel.status import ChannelEndedError, Ending
 
 Sent = TypeVar("Sent", bound=Event)
 Received = TypeVar("Received", bound=Event)
-
-# A writer can release entries only behind its own checkpoint and the peer's `done_seq`. Both move
-# with each heartbeat, and also after this much traffic, or a fast session would fill its window.
-_CHECKPOINT_EVERY_BYTES = _ACKNOWLEDGE_EVERY_BYTES = 256 * KIB
 
 
 class Channel(Generic[Sent, Received]):
@@ -35,7 +30,6 @@ class Channel(Generic[Sent, Received]):
         self._endpoint = endpoint
         self._writer = endpoint.writer
         self._inbox = endpoint.inbox
-        self._reported_bytes = 0
 
     # Sending.
 
@@ -53,8 +47,9 @@ class Channel(Generic[Sent, Received]):
         if writer.is_sealed or self.status.ending is not None:
             return
         writer.add(event, is_deferred)
-        writer.is_checkpoint_due |= writer.bytes_since_checkpoint >= _CHECKPOINT_EVERY_BYTES
-        if is_deferred and writer.bytes_since_checkpoint > SLICE_BYTES:
+        new_bytes = writer.bytes_since_checkpoint
+        writer.is_checkpoint_due |= new_bytes >= CHECKPOINT_EVERY_BYTES
+        if is_deferred and new_bytes > SLICE_BYTES:
             # A deferred event, and every entry between it and its checkpoint, must reach Redis in
             # one command. While an earlier checkpoint is being written, so many could gather that
             # the command stalled Redis. So we take the checkpoint at the session's next await.
@@ -68,18 +63,18 @@ class Channel(Generic[Sent, Received]):
 
     async def wait_for_room(self) -> None:
         while not self.has_room and self.status.ending is None:
-            await self._endpoint.wait_for_write_progress()
+            await self._endpoint.has_write_progress.wait()
 
     async def flush(self) -> None:
         """Wait until Redis has everything that was posted, and any checkpoint that is due."""
         while not self._writer.is_idle and not self.status.has_lost_side:
-            await self._endpoint.wait_for_write_progress()
+            await self._endpoint.has_write_progress.wait()
 
     async def wait_delivered(self) -> None:
         """Wait until the peer is done with everything that was posted."""
         writer = self._writer
         while writer.peer_done_seq < writer.outbox.last_seq and self.status.ending is None:
-            await self._endpoint.wait_for_write_progress()
+            await self._endpoint.has_write_progress.wait()
 
     # Receiving.
 
@@ -110,15 +105,12 @@ class Channel(Generic[Sent, Received]):
         """
         inbox, status = self._inbox, self.status
         # Once the side is replaced, even buffered events are the new owner's to handle.
-        while not inbox or status.ending is Ending.REPLACED:
+        while not inbox.unread or status.ending is Ending.REPLACED:
             if status.ending is not None and (status.has_lost_side or not inbox.is_behind):
                 raise ChannelEndedError(status.ending)
-            await self._endpoint.wait_for_news_to_read()
+            await self._endpoint.has_news_to_read.wait()
         event = inbox.pop()
-        if inbox.popped_bytes - self._reported_bytes >= _ACKNOWLEDGE_EVERY_BYTES:
-            self._reported_bytes = inbox.popped_bytes
-            self.acknowledge()
-        self._endpoint.request_fetch_if_behind()
+        self._endpoint.on_popped()
         if isinstance(event, EnvelopeError):
             raise event
         return event

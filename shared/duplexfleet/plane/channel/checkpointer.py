@@ -72,7 +72,7 @@ class Checkpointer:
         while self._writer.checkpoints.stored.generation < generation:
             if status.ending is not None and status.has_lost_side:
                 raise ChannelEndedError(status.ending)
-            await self._endpoint.wait_for_write_progress()
+            await self._endpoint.has_write_progress.wait()
 
     def changes_to(self, parts: Mapping[str, bytes]) -> Changes:
         """For a snapshot that has all of its parts at hand: how they differ from the latest."""

@@ -1,18 +1,21 @@
 """The state of one side of one session, which the link and the session's channel share."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, Generic
 
-from duplexfleet.limits import MIB
+from duplexfleet.limits import KIB, MIB
 from duplexfleet.plane.channel.buffers import Inbox
 from duplexfleet.plane.channel.envelope import EnvelopeError, EventT
 from duplexfleet.plane.channel.lease import Lease, LeaseState, LeaseTracker, SideConfig
 from duplexfleet.plane.channel.queues import LinkQueues
 from duplexfleet.plane.channel.status import SideStatus
 from duplexfleet.plane.channel.writer import Write, Writer
+from duplexfleet.process.tasks import Wakeup
 
 _MAX_EXEMPT_BACKLOG_BYTES = 4 * MIB  # More than live audio gathers in the longest pause.
+# A writer can release entries only behind its own checkpoint and the peer's `done_seq`. Both move
+# with each heartbeat, and also after this much traffic, or a fast session would fill its window.
+CHECKPOINT_EVERY_BYTES = _MAX_UNREPORTED_BYTES = 256 * KIB
 
 
 class Endpoint(Generic[EventT]):
@@ -34,11 +37,13 @@ class Endpoint(Generic[EventT]):
         self.arrival_hook: Callable[[EventT], None] | None = None
         self.empty_fetches = 0  # In a row.
         self.lacks_memory_since: float | None = None  # While Redis has no room for its backlog.
+        self.has_news_to_read = Wakeup()
+        # Redis has stored more, the peer is done with more, or the side has ended.
+        self.has_write_progress = Wakeup()
         self._is_gateway = side.name == "gateway"
         self._queues = queues
         self._syncs_after_commit = False
-        self._has_news_to_read = asyncio.Event()
-        self._has_write_progress = asyncio.Event()
+        self._reported_bytes = self._popped_bytes_at_heartbeat = 0
 
     @property
     def is_taking_over(self) -> bool:
@@ -63,7 +68,8 @@ class Endpoint(Generic[EventT]):
         up, its backlog is not counted.
         """
         write = self.writer.next_write()
-        holds_worker_up = self._is_gateway and self.done_seq < self.inbox.popped_seq
+        has_checkpoints = self._is_gateway and self.writer.may_have_successor
+        holds_worker_up = has_checkpoints and self.done_seq < self.inbox.popped_seq
         if holds_worker_up and write.backlog_bytes < _MAX_EXEMPT_BACKLOG_BYTES:
             write.backlog_bytes = 0
         return write
@@ -94,14 +100,12 @@ class Endpoint(Generic[EventT]):
             self._syncs_after_commit = True
             self.request_checkpoint()
 
-    async def wait_for_news_to_read(self) -> None:
-        self._has_news_to_read.clear()
-        await self._has_news_to_read.wait()
-
-    async def wait_for_write_progress(self) -> None:
-        """Return when Redis has stored more, the peer is done with more, or the side has ended."""
-        self._has_write_progress.clear()
-        await self._has_write_progress.wait()
+    def on_popped(self) -> None:
+        inbox = self.inbox
+        if inbox.popped_bytes - self._reported_bytes >= _MAX_UNREPORTED_BYTES:
+            self._reported_bytes = inbox.popped_bytes
+            self.request_done_report()
+        self.request_fetch_if_behind()
 
     def on_heartbeat(self) -> None:
         """Renew the lease, and take a checkpoint if either stream has moved.
@@ -112,13 +116,16 @@ class Endpoint(Generic[EventT]):
         has_moved = (latest.read_seq, latest.wrote_seq) != (self.inbox.popped_seq, outbox.last_seq)
         if has_moved and self.writer.snapshot is not None:
             self.request_checkpoint()
+        # This report covers at least what was read before the last heartbeat.
+        self._reported_bytes = max(self._reported_bytes, self._popped_bytes_at_heartbeat)
+        self._popped_bytes_at_heartbeat = self.inbox.popped_bytes
         self.request_sync()
 
     def on_entry(self, seq: int, entry: bytes) -> None:
         event = self.inbox.add(seq, entry)
         if self.arrival_hook and event is not None and not isinstance(event, EnvelopeError):
             self.arrival_hook(event)
-        self._has_news_to_read.set()
+        self.has_news_to_read.wake()
         self.request_fetch_if_behind()
 
     def on_peer_wrote(self, seq: int) -> None:
@@ -127,12 +134,12 @@ class Endpoint(Generic[EventT]):
 
     def on_peer_done(self, seq: int) -> None:
         self.writer.on_peer_done(seq)
-        self._has_write_progress.set()
+        self.has_write_progress.wake()
 
     def on_stored(self, write: Write) -> None:
         self.writer.on_stored(write)
         self.lacks_memory_since = None
-        self._has_write_progress.set()
+        self.has_write_progress.wake()
         if write.is_commit and self._syncs_after_commit and not self.writer.is_checkpoint_due:
             self._syncs_after_commit = False
             self.request_sync()
@@ -140,5 +147,5 @@ class Endpoint(Generic[EventT]):
             self.request_write()
 
     def _wake_all(self) -> None:
-        self._has_news_to_read.set()
-        self._has_write_progress.set()
+        self.has_news_to_read.wake()
+        self.has_write_progress.wake()

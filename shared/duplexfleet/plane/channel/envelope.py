@@ -20,6 +20,7 @@ SLICE_BYTES = 64 * KIB
 
 _HEADER = struct.Struct(">BBQ")  # version, flags, the writer's clock in microseconds
 _FIRST, _LAST = 1, 2
+_WHOLE = _FIRST | _LAST
 _encode = msgspec.msgpack.Encoder().encode
 
 EventT = TypeVar("EventT", bound=Event)
@@ -31,9 +32,10 @@ class EnvelopeError(ValueError):
 
 def pack(event: Event) -> list[bytes]:
     """Return the stream entries that hold `event`."""
-    body = memoryview(_encode(event))
-    now_us = time.time_ns() // 1000
-    entries = []
+    encoded, now_us = _encode(event), time.time_ns() // 1000
+    if len(encoded) <= SLICE_BYTES:
+        return [_HEADER.pack(VERSION, _WHOLE, now_us) + encoded]
+    body, entries = memoryview(encoded), []
     for start in range(0, len(body), SLICE_BYTES):
         end = start + SLICE_BYTES
         flags = _FIRST * (start == 0) | _LAST * (end >= len(body))
@@ -61,17 +63,17 @@ class Unpacker(Generic[EventT]):
         """Return the event that `entry` completes, if any. It stays usable after an error."""
         if len(entry) < _HEADER.size or entry[0] != VERSION:
             raise EnvelopeError(f"the entry is not in envelope format {VERSION}")
-        flags = entry[1]
+        flags, body = entry[1], memoryview(entry)[_HEADER.size :]
         if flags & _FIRST:
-            self._slices.clear()  # Any earlier slices are from a writer that died in mid-event.
+            self._slices = []  # Any earlier slices are from a writer that died in mid-event.
         elif not self._slices:
             raise EnvelopeError("the entry continues an event whose start is missing")
-        self._slices.append(memoryview(entry)[_HEADER.size :])
         if not flags & _LAST:
+            self._slices.append(body)
             return None
-        slices, self._slices = self._slices, []
+        earlier, self._slices = self._slices, []
         try:
-            return self._decoder.decode(slices[0] if len(slices) == 1 else b"".join(slices))
+            return self._decoder.decode(b"".join([*earlier, body]) if earlier else body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise EnvelopeError(f"the entry holds no known event: {error}") from error
 

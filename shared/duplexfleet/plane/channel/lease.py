@@ -24,19 +24,14 @@ class SideConfig:
     events: Any  # The union type of the events in that stream.
     window_bytes: int  # How much its outbox may keep unreleased.
     buffer_bytes: int  # How much of the peer's stream it keeps in memory, unconsumed.
-    write_gap_s: float = 0  # The least time between two small writes, so that each carries more.
 
     @property
     def writes(self) -> str:
         return "output" if self.reads == "input" else "input"
 
 
-# A gateway's buffer can be small, because output that a client is slow to read waits in Redis. Its
-# input comes a frame at a time, so `write_gap_s` gathers it. A worker's output comes in bursts
-# already.
-GATEWAY_SIDE = SideConfig(
-    "gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB, write_gap_s=0.005
-)
+# A gateway's buffer can be small, because output that a client is slow to read waits in Redis.
+GATEWAY_SIDE = SideConfig("gateway", "output", Output, window_bytes=16 * MIB, buffer_bytes=1 * MIB)
 
 
 def worker_side(max_unread_bytes: int) -> SideConfig:

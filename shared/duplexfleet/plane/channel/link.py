@@ -25,7 +25,7 @@ from duplexfleet.process.lifecycle import new_process_id
 from duplexfleet.process.settings import PlaneSettings
 from duplexfleet.process.tasks import Spawner, first_of, running
 
-_HEARTBEAT_GROUPS = 16
+_HEARTBEAT_GROUPS = 8
 _IDLE_PARTITION_S = 60.0  # A partition's loops end once it has had no endpoint for about this long.
 
 

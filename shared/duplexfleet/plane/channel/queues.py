@@ -1,7 +1,9 @@
 """The queues through which all of a process's sessions share its round trips to Redis."""
 
-import asyncio
+from itertools import islice
 from typing import Generic, TypeVar
+
+from duplexfleet.process.tasks import Wakeup
 
 T = TypeVar("T")
 
@@ -12,18 +14,20 @@ class UniqueQueue(Generic[T]):
 
     def __init__(self) -> None:
         self._items: dict[T, None] = {}
-        self.has_items = asyncio.Event()
+        self._has_items = Wakeup()
 
     def add(self, item: T) -> None:
+        if not self._items:
+            self._has_items.wake()
         self._items[item] = None
-        self.has_items.set()
 
-    def take(self, limit: int) -> list[T]:
-        taken = [item for item, _ in zip(self._items, range(limit), strict=False)]
+    async def take(self, limit: int) -> list[T]:
+        """Wait until there is an item."""
+        while not self._items:
+            await self._has_items.wait()
+        taken = list(islice(self._items, limit))
         for item in taken:
             del self._items[item]
-        if not self._items:
-            self.has_items.clear()
         return taken
 
 

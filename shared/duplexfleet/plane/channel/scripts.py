@@ -1,6 +1,7 @@
 """Typed calls of the scripts in `lua/`. All the sessions of one call are in one partition."""
 
 import enum
+import struct
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,8 @@ APPEND = Script("channel", "append")
 SYNC = Script("channel", "sync", Updates.IN_BACKGROUND)
 REACQUIRE = Script("channel", "reacquire", Updates.IN_BACKGROUND)
 LEAVE = Script("channel", "leave")
+
+_WRITE_HEADER = struct.Struct(">32sQQQIQII")  # append.lua describes it.
 
 
 class Owner(NamedTuple):
@@ -60,28 +63,35 @@ async def append(
     """Return why, for each session whose write was not stored."""
     args: list[Argument] = []
     for lease, write in writes:
-        args += (
-            lease.session_id,
-            lease.fence,
-            write.backlog_bytes,
-            write.first_seq,
-            len(write.entries),
+        generation, fields, commit = _checkpoint_of(write) if write.checkpoint else (0, (), ())
+        args.append(
+            _WRITE_HEADER.pack(
+                lease.session_id.encode(),
+                lease.fence,
+                write.backlog_bytes,
+                write.first_seq,
+                len(write.entries),
+                generation,
+                len(fields),
+                len(commit),
+            )
         )
-        args += (entry for _, entry in write.entries)
-        args += _checkpoint_arguments(write)
+        for _, entry in write.entries:
+            args.append(entry)
+        args += *fields, *commit
     rows = await connection.partition(writes[0][0].session_id).script(APPEND, *owner, *args)
     return {session.decode(): WriteFailure(failure.decode()) for session, failure in rows}
 
 
-def _checkpoint_arguments(write: Write) -> Sequence[Argument]:
-    if (checkpoint := write.checkpoint) is None:
-        return 0, 0, 0  # No generation, no fields and no commit.
+def _checkpoint_of(write: Write) -> tuple[int, Sequence[Argument], Sequence[Argument]]:
+    checkpoint = write.checkpoint
+    assert checkpoint is not None
     fields: list[Argument] = [word for put in write.puts for word in put]
     commit: list[Argument] = []
     if write.is_commit:
         commit += checkpoint.read_seq, checkpoint.wrote_seq, checkpoint.field_count
         commit += checkpoint.drops
-    return checkpoint.generation, len(fields), *fields, len(commit), *commit
+    return checkpoint.generation, fields, commit
 
 
 async def sync(

@@ -13,7 +13,6 @@ from duplexfleet.limits import KIB
 from duplexfleet.plane.admission.scripts import kick
 from duplexfleet.plane.channel import scripts
 from duplexfleet.plane.channel.endpoint import Endpoint
-from duplexfleet.plane.channel.envelope import SLICE_BYTES
 from duplexfleet.plane.channel.lease import LeaseState, SideConfig
 from duplexfleet.plane.channel.queues import LinkQueues, UniqueQueue
 from duplexfleet.plane.channel.renewal import LeaseRenewer
@@ -132,8 +131,7 @@ class ShardLink:
         """Endpoints that are queued during one round trip share the next, so batches grow with
         load."""
         while True:
-            await queue.has_items.wait()
-            endpoints = [e for e in queue.take(batch_size) if not e.status.has_lost_side]
+            endpoints = [e for e in await queue.take(batch_size) if not e.status.has_lost_side]
             try:
                 if endpoints:
                     await self._serve_batch(serve, endpoints)
@@ -184,7 +182,6 @@ class ShardLink:
                 size_bytes += write.size_bytes
         if not writes:
             return
-        next_write_at = time.monotonic() + self._side.write_gap_s
         batch = [(endpoint.lease, write) for endpoint, write in writes.items()]
         failures = await scripts.append(self._writes, self._owner, batch)
         for endpoint, write in writes.items():
@@ -194,9 +191,6 @@ class ShardLink:
                 self._renewer.invalidate_lease(endpoint)
             else:
                 await self._wait_for_memory(endpoint)
-        # After a large write more is probably waiting, and a pause would only slow an upload down.
-        if self._side.write_gap_s and size_bytes < SLICE_BYTES:
-            await asyncio.sleep(next_write_at - time.monotonic())
 
     async def _wait_for_memory(self, endpoint: Endpoint[Any]) -> None:
         """Leave the write for the heartbeat to ask for again, unless it has waited too long."""

@@ -39,7 +39,10 @@ class Write:
 
     @property
     def size_bytes(self) -> int:
-        return sum(len(data) for _, data in (*self.entries, *self.puts))
+        size_bytes = 0
+        for _, data in (*self.entries, *self.puts):
+            size_bytes += len(data)
+        return size_bytes
 
 
 class Writer:
@@ -110,9 +113,10 @@ class Writer:
         pending, outbox = self.checkpoints.pending, self.outbox
         if not pending:  # A checkpoint is taken as late as this so that one covers many events.
             self.take_checkpoint()
-        deferrals = (commit.deferred_from_seq for commit in pending if commit.deferred_from_seq)
-        first_deferred_seq = next(deferrals, self._deferred_from_seq) or math.inf
-        write = Write(outbox.stored_seq + 1, outbox.next_entries(first_deferred_seq))
+        first_deferred_seq = self._deferred_from_seq
+        for commit in reversed(pending):
+            first_deferred_seq = commit.deferred_from_seq or first_deferred_seq
+        write = Write(outbox.stored_seq + 1, outbox.next_entries(first_deferred_seq or math.inf))
         write.backlog_bytes = outbox.backlog_bytes
         if pending:
             self._add_checkpoint(write, pending[0])
@@ -145,7 +149,9 @@ class Writer:
                 write.checkpoint.puts.popleft()
         if write.is_commit:
             self.checkpoints.on_committed()
-        self._release_entries()
+        # The peer's report can overtake the reply to the write that it is about.
+        if write.is_commit or self.peer_done_seq >= write.first_seq:
+            self._release_entries()
 
     def on_peer_done(self, seq: int) -> None:
         self.peer_done_seq = max(self.peer_done_seq, seq)
