@@ -5,7 +5,6 @@ No I/O here: they are stored as parts of the gateway's checkpoint.
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
@@ -25,7 +24,7 @@ class _Ack(msgspec.Struct, tag="session.event_ack"):
     server_event_seq: int
 
 
-class _KeptFrame(NamedTuple):
+class _KeptFrame(msgspec.Struct, gc=False):
     seq: int
     size_bytes: int
     added_at: float

@@ -3,8 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Generic
+
+from msgspec import Struct
 
 from duplexfleet.events import Event
 from duplexfleet.limits import MIB
@@ -120,8 +121,7 @@ class Outbox:
         self._unsent_bytes = self.added_bytes - self._released_bytes
 
 
-@dataclass(slots=True)
-class _BufferedEvent(Generic[EventT]):
+class _BufferedEvent(Struct, Generic[EventT], gc=False):
     event: EventT | EnvelopeError
     last_seq: int
     written_us: int

@@ -27,11 +27,11 @@ def part_of(field_name: str) -> str:
     return field_name.split(":", 2)[2]
 
 
-def _slices(data: bytes | None) -> list[bytes]:
+def _slices(data: bytes) -> list[bytes]:
     """An empty part has one empty slice, which tells it from a part that is absent."""
-    if data is None:
-        return []
-    return [data[start : start + SLICE_BYTES] for start in range(0, len(data) or 1, SLICE_BYTES)]
+    if len(data) <= SLICE_BYTES:
+        return [data]
+    return [data[start : start + SLICE_BYTES] for start in range(0, len(data), SLICE_BYTES)]
 
 
 @dataclass
@@ -108,17 +108,20 @@ class Checkpoints:
 
     def _add(self, changes: Changes, commit: CheckpointCommit) -> None:
         for part, data in changes.items():
-            old_slices = _slices(self.parts.pop(part, None))
-            old_names, names = self._field_names.pop(part, []), []
+            old_data, old_names = self.parts.pop(part, None), self._field_names.pop(part, [])
+            if data is None:
+                commit.drops += old_names
+                continue
+            old_slices, names = [] if old_data is None else _slices(old_data), []
             for number, data_slice in enumerate(_slices(data)):
                 if number < len(old_slices) and old_slices[number] == data_slice:
                     names.append(old_names[number])
                 else:
-                    names.append(_field_name(commit.generation, number, part))
-                    commit.puts.append((names[-1], data_slice))
-            commit.drops += set(old_names).difference(names)
-            if data is not None:
-                self.parts[part], self._field_names[part] = data, names
+                    names.append(name := _field_name(commit.generation, number, part))
+                    commit.puts.append((name, data_slice))
+            if old_names:
+                commit.drops += set(old_names).difference(names)
+            self.parts[part], self._field_names[part] = data, names
         commit.field_count = self._field_count + len(commit.puts)
         self._field_count = commit.field_count - len(commit.drops)
         self.latest = commit
