@@ -6,6 +6,7 @@ from typing import NamedTuple
 from duplexfleet.process.settings import Settings
 from duplexfleet_bench import decoding, engine, load, lockstep, video
 from duplexfleet_bench.chaos import campaign
+from duplexfleet_bench.control import measure as control
 from duplexfleet_bench.crowd import measure as crowd
 from duplexfleet_bench.harness import Report
 from duplexfleet_bench.language import command as language
@@ -46,6 +47,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "chaos": Benchmark(campaign.run, campaign.ChaosBenchSettings),
+    "control": Benchmark(control.run, control.ControlBenchSettings),
     "crowd": Benchmark(crowd.run, crowd.CrowdBenchSettings),
     "decoding": Benchmark(decoding.run, decoding.DecodingBenchSettings),
     "engine": Benchmark(engine.run, engine.EngineBenchSettings, describe=engine.describe),

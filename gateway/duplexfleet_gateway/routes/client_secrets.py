@@ -151,7 +151,7 @@ async def _unknown_voice(fleet: Fleet, change: Change) -> list[Notice]:
     """A worker that has the voice may start before the secret is used, so this is no error."""
     if not (wanted := change.values.voice):
         return []
-    workers = [live.status for live in await fleet.workers.live()]
+    workers = [totals.status for totals in await fleet.workers.totals()]
     voices = {voice for each in workers if each.kind == names.KIND for voice in each.details.voices}
     if not voices or wanted.lower() in map(str.lower, voices):
         return []

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypedDict
 from fastapi import APIRouter
 
 from duplexfleet.errors import Code, FleetError, excerpt
-from duplexfleet.plane.fleet import Fleet, LiveWorker, RedisUnavailableError
+from duplexfleet.plane.fleet import Fleet, RedisUnavailableError, WorkerTotals
 from duplexfleet_gateway.routes.audio.parsing import model_named
 from duplexfleet_gateway.routes.http import JsonResponse, error_response
 from duplexfleet_gateway.routes.openapi import documented, meaning
@@ -74,21 +74,21 @@ def routes(gateway: Gateway) -> APIRouter:
 
 async def _list_models(plane: Fleet) -> list[Model] | FleetError:
     try:
-        workers, sessions = await plane.workers.live(), await plane.workers.sessions_by_model()
+        workers, sessions = await plane.workers.totals(), await plane.workers.sessions_by_model()
     except RedisUnavailableError as error:
         return error
     pools, aliases = defaultdict(list), defaultdict(list)
-    for worker in workers:
-        if worker.status.accepting:
-            pools[worker.status.model].append(worker)
-            for alias in worker.status.aliases:
-                aliases[alias].append(worker)
+    for totals in workers:
+        if totals.status.accepting:
+            pools[totals.status.model].append(totals)
+            for alias in totals.status.aliases:
+                aliases[alias].append(totals)
     # Aliases come last, since clients take the first model for the server's own.
     entries = *sorted(pools.items()), *sorted(aliases.items())
     return [_describe(model_id, pool, sessions) for model_id, pool in entries]
 
 
-def _describe(model_id: str, pool: list[LiveWorker], sessions: Mapping[str, int]) -> Model:
+def _describe(model_id: str, pool: list[WorkerTotals], sessions: Mapping[str, int]) -> Model:
     status = pool[0].status
     publisher, slash, _ = model_id.partition("/")
     return {
@@ -99,7 +99,7 @@ def _describe(model_id: str, pool: list[LiveWorker], sessions: Mapping[str, int]
         "kind": status.kind,
         "description": status.details.description,
         "voices": status.details.voices,
-        "workers": len(pool),
-        "slots": sum(worker.status.slots for worker in pool),
-        "active_sessions": sum(sessions.get(model, 0) for model in {w.status.model for w in pool}),
+        "workers": sum(totals.workers for totals in pool),
+        "slots": sum(totals.slots for totals in pool),
+        "active_sessions": sum(sessions.get(model, 0) for model in {t.status.model for t in pool}),
     }

@@ -86,7 +86,7 @@ async def _read_readiness(plane: Fleet) -> Readiness:
         sessions = sum((await plane.workers.sessions_by_model()).values())
         # Scripts wait for 0 to know that every slot is free, so the last sessions count until their
         # workers have let go of them.
-        sessions = sessions or sum(worker.sessions for worker in await plane.workers.live())
+        sessions = sessions or sum(totals.taken_slots for totals in await plane.workers.totals())
     except RedisUnavailableError as error:
         return {"status": error.code, "message": error.message}
     return {"status": "ready", "active_sessions": sessions}

@@ -7,7 +7,7 @@ from duplexfleet.metering import UsageTotals
 from duplexfleet.plane.admission.limits import RuntimeLimits
 from duplexfleet.plane.admission.pools import Pool
 from duplexfleet.plane.admission.registry import WorkerRegistry
-from duplexfleet.plane.admission.status import LiveWorker
+from duplexfleet.plane.admission.status import LiveWorker, WorkerTotals
 from duplexfleet.plane.inspect.cluster_health import (
     ClusterHealth,
     PrimaryHealth,
@@ -63,6 +63,7 @@ __all__ = [
     "RuntimeLimits",
     "SeparateFleet",
     "SessionInfo",
+    "WorkerTotals",
     "connect",
     "is_credential",
     "key_id_in",

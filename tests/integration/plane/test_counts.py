@@ -54,7 +54,8 @@ def test_free_slots_are_the_callers_who_would_be_admitted(fleet, kind):
         if flag:
             call(scripts.announce_limit, flag, LEASE_MS)
 
-        readings = map(call, (scripts.list_workers, scripts.count_waiting, scripts.count_sessions))
+        readers = scripts.summarize_workers, scripts.count_waiting, scripts.count_sessions
+        readings = map(call, readers)
         (pool,) = (pool for pool in count_pools(*readings, limits) if pool.kind == kind)
         admitted = len(list(iter(lambda: admit(kind), None)))
         assert (pool.sessions, pool.free_slots) == (still_open, admitted)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from duplexfleet.plane.admission.limits import RuntimeLimits
 from duplexfleet.plane.admission.scripts import SessionCounts, WaitingCount
-from duplexfleet.plane.admission.status import LiveWorker
+from duplexfleet.plane.admission.status import WorkerTotals
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Pool:
 
 
 def count_pools(
-    workers: Sequence[LiveWorker],
+    workers: Sequence[WorkerTotals],
     waiting: Iterable[WaitingCount],
     counts: SessionCounts,
     limits: Mapping[str, int],
@@ -39,13 +39,13 @@ def count_pools(
         return pools.setdefault(kind, Pool(kind))
 
     empty_slots: Counter[tuple[str, str]] = Counter()
-    for worker in workers:
-        status, pool = worker.status, pool_of(worker.status.kind)
-        pool.workers += 1
-        pool.occupied_slots += worker.sessions
+    for totals in workers:
+        status, pool = totals.status, pool_of(totals.status.kind)
+        pool.workers += totals.workers
+        pool.occupied_slots += totals.taken_slots
         if status.accepting:
-            pool.slots += status.slots
-            empty_slots[status.kind, status.model] += max(status.slots - worker.sessions, 0)
+            pool.slots += totals.slots
+            empty_slots[status.kind, status.model] += totals.empty_slots
     for count in counts.models:
         pool_of(count.kind).sessions += count.sessions
         pool_of(count.kind).waiting_moves += count.waiting_moves

@@ -4,7 +4,7 @@ from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.plane.admission import scripts
 from duplexfleet.plane.admission.limits import RuntimeLimits
 from duplexfleet.plane.admission.pools import Pool, count_pools, room_in_fleet
-from duplexfleet.plane.admission.status import LiveWorker
+from duplexfleet.plane.admission.status import LiveWorker, WorkerTotals
 from duplexfleet.plane.redis import notifications
 from duplexfleet.plane.redis.connection import PipelinedConnection
 from duplexfleet.plane.tenants.credentials import Caller
@@ -18,7 +18,12 @@ class WorkerRegistry:
         self._limits = RuntimeLimits(connection)
 
     async def live(self) -> list[LiveWorker]:
+        """This reads every worker, so whatever each gateway does regularly uses `totals`."""
         return await scripts.list_workers(self._connection)
+
+    async def totals(self) -> list[WorkerTotals]:
+        """On a large cluster they may be a second old for each thousand workers."""
+        return await scripts.summarize_workers(self._connection)
 
     async def pools(self) -> list[Pool]:
         """One for every kind that the fleet knows, even a kind that has no worker."""
@@ -29,7 +34,7 @@ class WorkerRegistry:
         """The room is how many more callers the fleet's limit lets in, or `None` with no limit."""
         waiting = await scripts.count_waiting(self._connection)
         counts = await scripts.count_sessions(self._connection)
-        workers, limits = await self.live(), await self._limits.read()
+        workers, limits = await self.totals(), await self._limits.read()
         return count_pools(workers, waiting, counts, limits), room_in_fleet(counts, limits)
 
     async def sessions_by_model(self) -> dict[str, int]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from duplexfleet import json
 from duplexfleet.errors import Code
 from duplexfleet.kinds import BUILT_IN_KINDS
-from duplexfleet.plane.admission.status import LiveWorker, WorkerDetails, WorkerStatus
+from duplexfleet.plane.admission.status import LiveWorker, WorkerDetails, WorkerStatus, WorkerTotals
 from duplexfleet.plane.channel.lease import Lease, SessionRecord
 from duplexfleet.plane.channel.scripts import Owner
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
@@ -20,6 +20,7 @@ SET_PROTOCOL = Script("admission", "set_protocol")
 STOP_WAITING = Script("admission", "stop_waiting")
 ADVERTISE = Script("admission", "advertise")
 LIST_WORKERS = Script("admission", "list_workers")
+SUMMARIZE_WORKERS = Script("admission", "summarize_workers")
 COUNT_WAITING = Script("admission", "count_waiting")
 COUNT_SESSIONS = Script("admission", "count_sessions")
 ANNOUNCE_LIMIT = Script("admission", "announce_limit")
@@ -27,6 +28,9 @@ CHECK_MODEL = Script("admission", "check_model")
 KICK = Script("admission", "kick")
 
 FIRST_FENCE = 1
+# A cluster with this many workers keeps their totals, for a time that grows with their number.
+MIN_WORKERS_TO_KEEP_TOTALS = 100
+TOTALS_KEPT_MS_PER_WORKER = 1
 
 
 @dataclass(frozen=True)
@@ -155,19 +159,31 @@ async def advertise(
 
 
 async def list_workers(connection: PipelinedConnection) -> list[LiveWorker]:
-    workers = []
-    for row in await connection.script(LIST_WORKERS):
-        worker_id, kind, model, slots, accepting, details_json, aliases, sessions = row
-        status = WorkerStatus(
-            kind.decode(),
-            model.decode(),
-            slots,
-            bool(accepting),
-            msgspec.json.decode(details_json, type=WorkerDetails),
-            tuple(aliases.decode().split()),
-        )
-        workers.append(LiveWorker(worker_id.decode(), status, sessions))
-    return workers
+    return [
+        LiveWorker(worker_id.decode(), _status_of(fields), sessions)
+        for worker_id, *fields, sessions in await connection.script(LIST_WORKERS)
+    ]
+
+
+async def summarize_workers(connection: PipelinedConnection) -> list[WorkerTotals]:
+    terms = MIN_WORKERS_TO_KEEP_TOTALS, TOTALS_KEPT_MS_PER_WORKER
+    rows = await connection.script(SUMMARIZE_WORKERS, *terms)
+    return [
+        WorkerTotals(_status_of(fields), workers, taken_slots, empty_slots)
+        for *fields, workers, taken_slots, empty_slots in rows
+    ]
+
+
+def _status_of(fields: Sequence[Any]) -> WorkerStatus:
+    kind, model, slots, accepting, details_json, aliases = fields
+    return WorkerStatus(
+        kind.decode(),
+        model.decode(),
+        slots,
+        bool(accepting),
+        msgspec.json.decode(details_json, type=WorkerDetails),
+        tuple(aliases.decode().split()),
+    )
 
 
 async def count_waiting(connection: PipelinedConnection) -> list[WaitingCount]:

@@ -35,6 +35,20 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class WorkerTotals:
+    """The live workers that have the same names, voices and slots, and all accept or all drain."""
+
+    status: WorkerStatus  # That of any one of them.
+    workers: int
+    taken_slots: int
+    empty_slots: int
+
+    @property
+    def slots(self) -> int:
+        return self.status.slots * self.workers
+
+
+@dataclass(frozen=True)
 class LiveWorker:
     id: str
     status: WorkerStatus

@@ -1,6 +1,7 @@
 """Keeping a process's leases: renewing them, and reacquiring them after an outage."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _CAPACITY_LEASES = 2
 # So there they are renewed only this often, and they last for `--outage-timeout` beyond that, since
 # no renewal gets past a partition that is away. Whichever side of a session outlives the other
 # frees them, so they are left to lapse only if both die.
-_CLUSTER_CAPACITY_EVERY_S = 15.0
+CLUSTER_CAPACITY_EVERY_S = 15.0
 _MAX_CAPACITY_MS = 60_000  # The sets that hold them live no longer than this after a renewal.
 
 
@@ -48,6 +49,8 @@ class LeaseRenewer:
         self.slots = 0  # A worker reacquires no more sessions than this. A gateway leaves it at 0.
         self.owner = owner
         self._connection = connection
+        self._endpoints = weakref.WeakSet[Endpoint[Any]]()  # Those in the next round.
+        self._next_round_at = 0.0
 
     async def sync(self, endpoints: Sequence[Endpoint[Any]]) -> None:
         """Renew the leases, and learn what each peer has written and is done with."""
@@ -59,10 +62,12 @@ class LeaseRenewer:
         claims = list(map(_claim_of, endpoints))
         now, trackers = time.monotonic(), [endpoint.lease_tracker for endpoint in endpoints]
         every_s, capacity_ms = self._capacity_terms()
+        if every_s:
+            self._renew_capacity_together(endpoints, now, every_s)
         due = trackers if any(tracker.capacity_due_at <= now for tracker in trackers) else []
         # This comes before the call, so that a request for another renewal meanwhile stands.
         for tracker in due:
-            tracker.capacity_due_at = now + every_s
+            tracker.capacity_due_at = self._next_round_at
         try:
             reports = await scripts.sync(
                 self._connection, self.owner, self.lease_ms, capacity_ms if due else 0, claims
@@ -115,13 +120,27 @@ class LeaseRenewer:
             endpoint.lease_tracker.capacity_due_at = 0.0
             self._on_renewed(endpoint, was_invalid=True)
 
+    def _renew_capacity_together(
+        self, syncing: Sequence[Endpoint[Any]], now: float, every_s: float
+    ) -> None:
+        """Have all of this process's sessions synced at once, if a round of renewals is due.
+
+        Their renewals then share a few calls of control, which cost far less than one for each.
+        """
+        if now >= self._next_round_at:
+            self._next_round_at = now + every_s
+            for endpoint in set(self._endpoints).difference(syncing):
+                if not endpoint.status.ending:
+                    endpoint.request_sync()
+        self._endpoints.update(syncing)
+
     def _capacity_terms(self) -> tuple[float, int]:
         """How often slots and reservations are renewed, and for how many milliseconds."""
         margin_ms = _CAPACITY_LEASES * self.lease_ms
         if not self._connection.server.cluster:
             return 0.0, margin_ms
-        lasts_ms = round((_CLUSTER_CAPACITY_EVERY_S + self._outage_timeout_s) * 1000) + margin_ms
-        return _CLUSTER_CAPACITY_EVERY_S, min(lasts_ms, _MAX_CAPACITY_MS)
+        lasts_ms = round((CLUSTER_CAPACITY_EVERY_S + self._outage_timeout_s) * 1000) + margin_ms
+        return CLUSTER_CAPACITY_EVERY_S, min(lasts_ms, _MAX_CAPACITY_MS)
 
     def _on_renewed(self, endpoint: Endpoint[Any], was_invalid: bool) -> None:
         tracker, now = endpoint.lease_tracker, time.monotonic()

@@ -17,7 +17,12 @@ from duplexfleet.plane.redis.connection import RedisUnavailableError
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.125
+# A new watcher cannot judge a worker that died before its first look. With three, a crash is still
+# noticed at once when two of them die together with the worker.
+MAX_WATCHERS = 3
+_WATCHER_LEASE_MS = 2500
+_MIN_POLL_S, _MAX_POLL_S = 0.125, 1.0
+_LOOKUPS_PER_S = 4000  # Between those bounds, a watcher looks at this many workers in a second.
 # A live worker that loses its subscription advertises at once, and subscribes again within 0.1 s.
 _CONFIRM_S = 0.24
 
@@ -39,8 +44,13 @@ class CrashDetector:
         # An advertisement changes a worker's `listed_until`, and so starts its time again.
         self._vanished_at: dict[ListedWorker, float] = {}
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._vanished_at)
+
     def on_outage(self) -> None:
         self._was_subscribed.clear()
+        self._vanished_at.clear()
 
     def find_dead(self, listing: Sequence[ListedWorker], now: float) -> list[ListedWorker]:
         vanished = [
@@ -50,20 +60,36 @@ class CrashDetector:
         ]
         if len(vanished) > max(1, len(listing) / 2):
             vanished = []
-        self._was_subscribed = {
-            worker.worker_id for worker in listing if worker.is_subscribed or worker in vanished
-        }
+        self._was_subscribed = {worker.worker_id for worker in listing if worker.is_subscribed}
+        self._was_subscribed.update(worker.worker_id for worker in vanished)
         self._vanished_at = {worker: self._vanished_at.get(worker, now) for worker in vanished}
         return [worker for worker, at in self._vanished_at.items() if now - at >= _CONFIRM_S]
 
 
+def poll_interval_s(workers: int) -> float:
+    return min(max(workers / _LOOKUPS_PER_S, _MIN_POLL_S), _MAX_POLL_S)
+
+
 async def expire_dead_workers(link: Link) -> NoReturn:
-    """Watch all of the fleet's workers. Every gateway does, and the first to notice acts."""
-    detector, known_outages = CrashDetector(), link.outages
+    """Watch all of the fleet's workers, or wait for a place among the few processes that do.
+
+    The first of them to notice a death acts.
+    """
+    detector, known_outages, pause_s = CrashDetector(), link.outages, _MIN_POLL_S
     while True:
-        await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(min(pause_s, _CONFIRM_S) if detector.has_suspects else pause_s)
         try:
-            listing = await scripts.list_subscriptions(link.control)
+            listing = await scripts.watch_workers(
+                link.control,
+                link.owner.process_id,
+                lease_ms=_WATCHER_LEASE_MS,
+                max_watchers=MAX_WATCHERS,
+            )
+            if listing is None:
+                # What it saw as a watcher would be outdated by the time that it is one again.
+                detector, pause_s = CrashDetector(), link.heartbeat_s
+                continue
+            pause_s = poll_interval_s(len(listing))
             if link.outages != known_outages:
                 # This listing may be from before the outage, so it vouches for no worker.
                 known_outages = link.outages

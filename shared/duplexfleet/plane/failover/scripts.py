@@ -16,7 +16,7 @@ TAKE_OWNERSHIP = Script("failover", "take_ownership")
 END_PROBATION = Script("failover", "end_probation")
 RESUME = Script("failover", "resume")
 PEEK_CHECKPOINT = Script("failover", "peek_checkpoint")
-LIST_SUBSCRIPTIONS = Script("failover", "list_subscriptions")
+WATCH_WORKERS = Script("failover", "watch_workers")
 EXPIRE_WORKER = Script("failover", "expire_worker")
 
 
@@ -55,10 +55,16 @@ class CheckpointPreview(NamedTuple):
     part: bytes  # The one that was asked for.
 
 
-async def list_subscriptions(connection: PipelinedConnection) -> list[ListedWorker]:
+async def watch_workers(
+    connection: PipelinedConnection, process_id: str, *, lease_ms: int, max_watchers: int
+) -> list[ListedWorker] | None:
+    """Returns `None` if enough other processes are watching."""
+    rows = await connection.script(WATCH_WORKERS, process_id, lease_ms, max_watchers)
+    if rows is None:
+        return None
     return [
         ListedWorker(worker_id.decode(), bool(is_subscribed), listed_until.decode())
-        for worker_id, is_subscribed, listed_until in await connection.script(LIST_SUBSCRIPTIONS)
+        for worker_id, is_subscribed, listed_until in rows
     ]
 
 

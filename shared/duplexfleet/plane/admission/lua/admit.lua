@@ -7,12 +7,14 @@
 -- {'waiting', the error code if the caller gives up, position, arrival, line}.
 
 --#include keys: api_keys_key, fleet_reservations_key, key_connects_key, key_reservations_key, limits_key
---#include keys: line_blocked_key, line_key, model_reservations_key, recordings_key, waiting_jobs_key, waiting_key
+--#include keys: line_blocked_key, line_key, model_reservations_key, opening_key, recordings_key
+--#include keys: waiting_jobs_key, waiting_key
 --#include redis/clock: is_future, now_ms, redis_time
 --#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, has_room, is_unexpired, remove_expired
 --#include redis/expiring_sets: renew_member, set_member_expiry
 --#include redis/memory: ADMISSION_SHARE, free_bytes_below
 --#include redis/notifications: publish
+--#include redis/pubsub: is_cluster
 --#include channel/expiry: name_key_of
 --#include channel/peek: peek_session
 --#include channel/session: table_from
@@ -21,8 +23,9 @@
 --#include admission/opening: peek_new_session, store_session
 --#include admission/recordings: make_room_to_record
 --#include admission/reservations: reservations_of
---#include admission/termination: preempt_jobs
---#include admission/workers: accepting_workers, can_serve, free_slot, kind_of, least_loaded, take_slot
+--#include admission/preemption: preempt_jobs
+--#include admission/workers: accepting_workers, can_serve, free_slot, has_free_slots, kind_of, least_loaded
+--#include admission/workers: take_slot
 
 local id, wanted_model, gateway, lease_ms = unpack(ARGV, 2, 5)
 local options, record = cjson.decode(ARGV[6]), table_from(ARGV, 7)
@@ -103,7 +106,7 @@ local function record_waiting(line, refusal, position)
   return { 'waiting', refusal, position, string.format('%.0f', arrival_us), line }
 end
 
--- Reading every worker is costly, and each waiting caller asks many times a second. So a caller who
+-- Reading the workers is costly, and each waiting caller asks many times a second. So a caller who
 -- finds no slot marks its line as blocked for a moment, and those behind it do not look.
 local function mark_blocked(line, refusal, ahead_in_other_lines)
   redis.call('HSET', line_blocked_key(line), 'arrival_us', options.arrival_us, 'refusal', refusal,
@@ -140,7 +143,7 @@ local function room_under(limit, reservations_key)
 end
 
 -- Returns what the limits and the lines leave for this caller:
---   pools          for each model: its `free_slots`, its `room` under the limits, and the callers `ahead`
+--   pools          for each model: its `workers`, its `room` under the limits, and the callers `ahead`
 --   within_limits  the workers whose model has room for this caller after those ahead of it
 --   fewest_ahead   the callers ahead for the model that has the fewest, or nil if there is no worker
 --   is_limited     whether any limit applies to this caller
@@ -153,7 +156,7 @@ local function survey_capacity(workers)
     if not pool then
       local model_limit = runtime_limit('model:' .. worker.model) or runtime_limit('model:' .. worker.kind)
       pool = {
-        free_slots = 0,
+        workers = {},
         room = math.min(fleet_room, room_under(model_limit, model_reservations_key(worker.model))),
         ahead = count_ahead(worker.names, record.is_job and AFTER_EVERYONE_US or arrival_us),
       }
@@ -161,7 +164,7 @@ local function survey_capacity(workers)
       capacity.is_limited = capacity.is_limited or pool.room < math.huge
       capacity.fewest_ahead = math.min(capacity.fewest_ahead or pool.ahead, pool.ahead)
     end
-    pool.free_slots = pool.free_slots + worker.free_slots
+    table.insert(pool.workers, worker)
     if pool.room > pool.ahead then table.insert(capacity.within_limits, worker) end
   end
   return capacity
@@ -171,7 +174,8 @@ end
 local function choose_worker(capacity)
   return least_loaded(capacity.within_limits, function(worker)
     local pool = capacity.pools[worker.model]
-    return pool.free_slots > pool.ahead
+    if pool.has_slot == nil then pool.has_slot = has_free_slots(pool.workers, pool.ahead + 1) end
+    return pool.has_slot
   end)
 end
 
@@ -205,18 +209,22 @@ local function open_session(worker)
   for _, reservation in ipairs(reservations_of(record)) do renew_member(reservation.key, id, lease_until) end
   take_slot(worker.id, id, worker.lease_ms)
   redis.call('SET', name_key_of(record.tenant, record.name), id, 'PX', KEY_TTL_MS)
+  if is_cluster then
+    redis.call('SET', opening_key(id), cmsgpack.pack(worker.id, worker.model), 'PX',
+      math.max(lease_ms, worker.lease_ms))
+  end
   store_session(id, record, { id = gateway, lease_ms = lease_ms }, { id = worker.id, lease_ms = worker.lease_ms })
 end
 
 -- On a cluster, the reply to `open_session` can be lost before the session is stored. The caller must
 -- not then be refused for the room that it has taken itself.
 local function undo_earlier_opening()
-  if redis.call('GET', name_key_of(record.tenant, record.name)) ~= id then return end
+  local opening = is_cluster and redis.call('GET', opening_key(id))
+  if not opening then return end
+  local worker_id, model = cmsgpack.unpack(opening)
   redis.call('ZREM', fleet_reservations_key(), id)
-  for _, worker in ipairs(accepting_workers(function() return true end)) do
-    redis.call('ZREM', model_reservations_key(worker.model), id)
-    free_slot(worker.id, id)
-  end
+  redis.call('ZREM', model_reservations_key(model), id)
+  free_slot(worker_id, id)
 end
 
 local function admitted(session)
@@ -245,8 +253,8 @@ local function admit()
   if still_waiting then return still_waiting end
 
   local has_unable_worker = false
-  local workers = accepting_workers(function(worker)
-    if not (worker.names[wanted_model] and may_use(api_key, worker.model, worker.kind)) then return false end
+  local workers = accepting_workers(wanted_model, function(worker)
+    if not may_use(api_key, worker.model, worker.kind) then return false end
     has_unable_worker = has_unable_worker or not can_serve(worker, record)
     return can_serve(worker, record)
   end)

@@ -4,39 +4,71 @@
 -- again until the worker says that it has accepted it, by giving its session and its fence among
 -- the last arguments.
 
---#include keys: fleet_reservations_key, job_sessions_key, kinds_key, model_reservations_key, models_key
---#include keys: recordings_key, sessions_key, worker_key, worker_offers_key, worker_slots_key, workers_key
+--#include keys: fleet_reservations_key, group_key, groups_key, job_sessions_key, kinds_key
+--#include keys: model_reservations_key, models_key, recordings_key, sessions_key, worker_key
+--#include keys: worker_offers_key, worker_slots_key, workers_key
 --#include constants: SUCCESSOR_FENCE_FIELD, SUCCESSOR_FIELD, SUCCESSOR_UNTIL_FIELD
 --#include redis/clock: is_future, now_ms
---#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, remove_expired
+--#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, remove_expired, renew_member
+--#include redis/pubsub: is_cluster
 --#include channel/peek: peek_session
 --#include channel/session: table_from
---#include admission/workers: read_worker
 
 local worker_id, lease_ms, kind, model, slots, accepting, details, aliases, owned_sessions = unpack(ARGV, 2, 10)
 local recovery_slots, degraded, accepted_fences = ARGV[11], ARGV[12], table_from(ARGV, 13)
 local REMEMBER_MODEL_MS = 7 * 86400000 -- A pool that scales to zero may stay there for days.
-local offers_key = worker_offers_key(worker_id)
+local CLEAN_UP_EVERY_MS = 250
+local own_key, slots_key, offers_key = worker_key(worker_id), worker_slots_key(worker_id), worker_offers_key(worker_id)
+-- groups.lua finds a group by the names in this, each of which follows a space.
+local group = table.concat({ slots, recovery_slots, degraded, kind, model, aliases }, ' ')
 
 -- After Redis has lost its data, a worker stays unlisted until it has reacquired its sessions.
 -- Otherwise their slots would look free, and be given to new callers.
 local function redis_lacks_its_sessions()
-  return redis.call('EXISTS', worker_key(worker_id)) == 0
-    and count_unexpired(worker_slots_key(worker_id)) < tonumber(owned_sessions)
+  return redis.call('EXISTS', own_key) == 0 and count_unexpired(slots_key) < tonumber(owned_sessions)
 end
 
 local function register()
-  redis.call('HSET', worker_key(worker_id), 'kind', kind, 'model', model, 'slots', slots,
+  redis.call('HSET', own_key, 'kind', kind, 'model', model, 'slots', slots,
     'recovery_slots', recovery_slots, 'lease_ms', lease_ms, 'accepting', accepting, 'details', details,
     'aliases', aliases, 'degraded', degraded)
-  redis.call('PEXPIRE', worker_key(worker_id), lease_ms)
+  redis.call('PEXPIRE', own_key, lease_ms)
   redis.call('ZADD', workers_key(), now_ms + lease_ms, worker_id)
+  redis.call('PEXPIRE', workers_key(), KEY_TTL_MS)
+  remove_expired(slots_key)
+  redis.call('PEXPIRE', slots_key, KEY_TTL_MS)
+end
+
+local function join_group()
+  local last_group = redis.call('HGET', own_key, 'group')
+  if last_group ~= group then
+    if last_group then redis.call('ZREM', group_key(last_group), worker_id) end
+    redis.call('HSET', own_key, 'group', group)
+  end
+  if accepting == '1' then
+    redis.call('ZADD', group_key(group), redis.call('ZCARD', slots_key), worker_id)
+    redis.call('PEXPIRE', group_key(group), KEY_TTL_MS)
+  else
+    redis.call('ZREM', group_key(group), worker_id)
+  end
+end
+
+-- Renews the group's listing, and returns true, unless one of its workers has only just done so.
+-- All that follows from that is the same for each of them, and there may be thousands.
+local function renew_group()
+  local expiry_ms = now_ms + KEY_TTL_MS
+  if (tonumber(redis.call('ZSCORE', groups_key(), group)) or 0) > expiry_ms - CLEAN_UP_EVERY_MS then return false end
+  remove_expired(groups_key())
+  renew_member(groups_key(), group, expiry_ms)
+  return true
 end
 
 -- Model names outlive their workers, so that admission can tell a model whose workers are down from
 -- a misspelt name.
 local function remember_model_names()
-  for name in pairs(read_worker(worker_id).names) do
+  local names = { kind, model }
+  for alias in aliases:gmatch('%S+') do names[#names + 1] = alias end
+  for _, name in ipairs(names) do
     redis.call('ZADD', models_key(), now_ms + REMEMBER_MODEL_MS, name)
     redis.call('HSET', kinds_key(), name, kind)
   end
@@ -47,14 +79,12 @@ local function remember_model_names()
   redis.call('PEXPIRE', kinds_key(), REMEMBER_MODEL_MS)
 end
 
--- The fleet has no process for clean-up, so each advertisement removes what has expired.
+-- The fleet has no process for clean-up, so advertisements remove what has expired.
 local function prune_sets()
-  for _, key in ipairs({ models_key(), sessions_key(), job_sessions_key(), recordings_key() }) do
+  for _, key in ipairs({ models_key(), sessions_key(), job_sessions_key(), recordings_key(), workers_key() }) do
     remove_expired(key)
   end
-  for _, key in ipairs({
-    workers_key(), fleet_reservations_key(), model_reservations_key(model), worker_slots_key(worker_id), offers_key,
-  }) do
+  for _, key in ipairs({ fleet_reservations_key(), model_reservations_key(model) }) do
     remove_expired(key)
     redis.call('PEXPIRE', key, KEY_TTL_MS)
   end
@@ -63,6 +93,9 @@ end
 -- A worker that has failed as a session's successor can be chosen again at once, under a higher
 -- fence. Its acceptance of the first offer may arrive after that, and must not remove the second.
 local function open_offers()
+  if redis.call('EXISTS', offers_key) == 0 then return {} end
+  remove_expired(offers_key)
+  redis.call('PEXPIRE', offers_key, KEY_TTL_MS)
   local offers, ids = {}, redis.call('ZRANGE', offers_key, 0, -1)
   local sessions = peek_session(ids)
   for _, id in ipairs(ids) do
@@ -83,6 +116,9 @@ end
 
 if redis_lacks_its_sessions() then return {} end
 register()
-remember_model_names()
-prune_sets()
+if is_cluster then join_group() end
+if not is_cluster or renew_group() then
+  remember_model_names()
+  prune_sets()
+end
 return open_offers()

@@ -13,8 +13,7 @@ local function permits(entry)
   -- The caller asks for a whole kind, and the key may use one model of that kind.
   if wanted == kind and kind_of(entry, built_in_kinds) == kind then return true end
   -- The caller asks for an alias, under which a worker serves a model that the key may use.
-  local function serves(worker) return worker.names[wanted] and worker.model == entry end
-  return #accepting_workers(serves) > 0
+  return #accepting_workers(wanted, function(worker) return worker.model == entry end) > 0
 end
 
 if not kind then return {} end

@@ -9,7 +9,7 @@
 --#include channel/peek: peek_session
 --#include channel/session: end_lease, read_session
 --#include admission/lines: count_ahead, join_line, leave_line, sweep_lines
---#include admission/termination: preempt_jobs
+--#include admission/preemption: preempt_jobs
 --#include admission/workers: accepting_workers, can_serve, least_loaded, take_slot
 
 local NO_PROBATION, SHARED_PROBATION, SOLO_PROBATION = 0, 1, 2
@@ -19,6 +19,9 @@ local MAX_PROBATION_MS = 150000
 -- again, which it does four times a second; or, for a draining worker that has made room, until it
 -- has waited for a response to end (5 s) and for its adapter to pause (2 s).
 local ASK_AGAIN_MS, PREPARE_MOVE_MS = 1000, 8000
+-- A dead worker's sessions go on probation on the emptiest workers. On a cluster, one that must be
+-- there alone therefore looks at this many of each group.
+local WORKERS_FOR_SOLO_PROBATION = 128
 
 -- A draining worker never chooses itself. A lost worker's listing may outlast its lease by a
 -- heartbeat, so it is a candidate only if it has advertised since that lease lapsed.
@@ -77,10 +80,12 @@ end
 -- `outcome`, a `SuccessorSearch`, with which none was appointed. choose_successor.lua makes `move`.
 local reserve_successor = control_question('reserve_successor', function(id, move)
   local function is_allowed(worker) return allows_probation(worker, id, move.probation_level) end
-  local workers, degraded = accepting_workers(function(worker) return is_candidate(worker, move) end)
+  local function may_take_it(worker) return is_candidate(worker, move) end
+  local per_group = move.probation_level == SOLO_PROBATION and WORKERS_FOR_SOLO_PROBATION or nil
+  local workers, degraded = accepting_workers(move.model, may_take_it, per_group)
   local worker = least_loaded(workers, is_allowed)
   if not worker and not move.is_job and not least_loaded(workers) then
-    local is_preempting = preempt_jobs(workers, join_front_of_line(id, move, ASK_AGAIN_MS) + 1)
+    local is_preempting = preempt_jobs(workers, join_front_of_line(id, move, ASK_AGAIN_MS) + 1, may_take_it)
     if (move.is_failover and not is_preempting) or move.is_stopping then
       count_recovery_slots(workers)
       -- A worker with a stage down is still better than the end of the call.

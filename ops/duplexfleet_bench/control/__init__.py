@@ -1,0 +1,1 @@
+"""What a fleet costs the primary that has a cluster's shared keys."""
