@@ -1,12 +1,13 @@
 """A fleet that exists only in Redis: the calls that its processes would make, without them."""
 
 import asyncio
+import copy
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -17,6 +18,9 @@ from duplexfleet.plane.admission.status import WorkerDetails, WorkerStatus
 from duplexfleet.plane.channel import scripts as channel
 from duplexfleet.plane.channel.lease import Lease, SessionRecord
 from duplexfleet.plane.channel.scripts import LeaseClaim, Owner
+from duplexfleet.plane.failover.crashes import MAX_WATCHERS
+from duplexfleet.plane.failover.scripts import watch_workers
+from duplexfleet.plane.fleet import Fleet
 from duplexfleet.plane.redis.connection import Argument, PipelinedConnection
 from duplexfleet.plane.redis.keys import CONTROL, PARTITIONS, partition_of
 from duplexfleet.plane.redis.remote_calls import CALL
@@ -59,12 +63,18 @@ class SimulatedFleet:
         self.gateways = math.ceil(callers / CALLS_PER_GATEWAY) + 1
         count = math.ceil(callers / CALLS_PER_WORKER)
         self.workers = [Owner("worker", f"worker-{number:012x}") for number in range(count)]
-        self._connection, self._key = connection, key
+        self.connection, self._key = connection, key
         cluster = connection.server.cluster
         assert cluster is not None
         elsewhere = [tag for tag in PARTITIONS if cluster.owner(tag) != cluster.owner(CONTROL)]
         self._partitions = elsewhere[:_PARTITIONS_IN_USE]
         self._numbers = itertools.count(1)
+
+    def through(self, connection: PipelinedConnection) -> Self:
+        """The same fleet, whose calls go on another connection."""
+        view = copy.copy(self)
+        view.connection = connection
+        return view
 
     async def fill(self) -> None:
         """Give control every caller's entries, as the renewals do after it has lost its data.
@@ -74,7 +84,7 @@ class SimulatedFleet:
         for number, worker in enumerate(self.workers):
             calls = range(number, self.callers, len(self.workers))
             words = [word for _ in calls for word in self._renewals_of_new_call(worker)]
-            await self._connection.script(CALL, *words)
+            await self.connection.script(CALL, *words)
         await self.advertise_all()
 
     async def add_workers(self, count: int) -> list[Owner]:
@@ -93,7 +103,7 @@ class SimulatedFleet:
     ) -> list[Lease]:
         status = replace(_STATUS, slots=slots)
         return await admission.advertise(
-            self._connection, worker, status, lease_ms=LEASE_MS, owned_sessions=0, accepted=accepted
+            self.connection, worker, status, lease_ms=LEASE_MS, owned_sessions=0, accepted=accepted
         )
 
     def new_session_id(self) -> str:
@@ -101,36 +111,23 @@ class SimulatedFleet:
         # The factor scatters the ids, as random ones are, over a sorted set's members.
         return self._partitions[number % len(self._partitions)] + f"{number * 7**32 % 16**29:029x}"
 
-    async def admit(
-        self, session_id: str, waiting_at: LinePosition | None = None, max_waiting: int = 0
-    ) -> Lease | LinePosition | Code:
-        await self._connection.command("HGET", self._connection.keys("api_keys"), self._key.id)
+    async def admit(self, session_id: str) -> Lease | LinePosition | Code:
+        await self.connection.command("HGET", self.connection.keys("api_keys"), self._key.id)
         record = SessionRecord(
             session_id, 1, max_sessions=10 * self.callers, tenant=self._key.tenant, key=self._key.id
         )
         return await admission.admit(
-            self._connection,
-            GATEWAY,
-            session_id,
-            _STATUS.kind,
-            record,
-            lease_ms=LEASE_MS,
-            max_waiting=max_waiting,
-            waiting_at=waiting_at,
+            self.connection, GATEWAY, session_id, _STATUS.kind, record, lease_ms=LEASE_MS
         )
-
-    async def stop_waiting(self, session_id: str, position: LinePosition) -> None:
-        await admission.stop_waiting(self._connection, session_id, position.line, self._key.id)
 
     async def open_call(self) -> Call:
         lease = await self.admit(self.new_session_id())
         if not isinstance(lease, Lease):
             raise RunError(f"a caller was not admitted: {lease}")
-        partition = self._connection.partition(lease.session_id)
+        partition = self.connection.partition(lease.session_id)
         key = partition.keys("session", lease.session_id)
-        return Call(
-            lease, Owner("worker", (await partition.command("HGET", key, "worker")).decode())
-        )
+        worker_id = await partition.command("HGET", key, "worker")
+        return Call(lease, Owner("worker", worker_id.decode()))
 
     async def start(self, call: Call) -> None:
         """The worker fetches its offer and accepts it, and each side renews for the first time."""
@@ -145,7 +142,7 @@ class SimulatedFleet:
             claims[partition_of(lease.session_id)] += LeaseClaim(lease.session_id, lease.fence)
         await asyncio.gather(
             *(
-                self._connection.shard(tag).script(_SYNC, *owner, LEASE_MS, LEASE_MS, *words)
+                self.connection.shard(tag).script(_SYNC, *owner, LEASE_MS, LEASE_MS, *words)
                 for tag, words in claims.items()
             )
         )
@@ -153,13 +150,38 @@ class SimulatedFleet:
     async def close(self, call: Call) -> None:
         for owner in (GATEWAY, call.worker):
             await channel.leave(
-                self._connection, owner, call.lease, closes=True, retention_ms=60_000
+                self.connection, owner, call.lease, closes=True, retention_ms=60_000
             )
         await self.report_usage(call.worker)
 
     async def report_usage(self, worker: Owner) -> None:
         rows = [UsageRow("", self._key.tenant, _USAGE)]
-        await report_usage(self._connection, worker.process_id, next(self._numbers), rows)
+        await report_usage(self.connection, worker.process_id, next(self._numbers), rows)
+
+    async def watch(self, process_id: str) -> bool:
+        """Return whether that process is a watcher."""
+        listing = await watch_workers(
+            self.connection, process_id, lease_ms=LEASE_MS, max_watchers=MAX_WATCHERS
+        )
+        return listing is not None
+
+    async def announce_limit(self) -> None:
+        await admission.announce_limit(self.connection, 10 * self.callers, LEASE_MS)
+
+    async def read_readiness(self) -> None:
+        view = Fleet(self.connection, self.connection)
+        await view.redis_condition()
+        await view.workers.sessions_by_model()
+
+    async def read_metrics(self) -> None:
+        view = Fleet(self.connection, self.connection)
+        await view.redis_condition()
+        await view.workers.pools()
+        await view.job_backlog()
+
+    async def renew_totals(self) -> None:
+        await self.connection.command("DEL", self.connection.keys("worker_summary"))
+        await admission.summarize_workers(self.connection)
 
     def _renewals_of_new_call(self, worker: Owner) -> Iterator[bytes]:
         session_id, terms = self.new_session_id(), {"model": _STATUS.model, "key": self._key.id}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from pydantic import Field
@@ -15,16 +15,14 @@ from duplexfleet.plane.channel.lease import GATEWAY_SIDE
 from duplexfleet.plane.channel.link import Link
 from duplexfleet.plane.channel.renewal import CLUSTER_CAPACITY_EVERY_S
 from duplexfleet.plane.failover.crashes import MAX_WATCHERS, poll_interval_s
-from duplexfleet.plane.failover.scripts import watch_workers
 from duplexfleet.plane.fleet import Fleet
-from duplexfleet.plane.redis.connection import PipelinedConnection, open_connection
+from duplexfleet.plane.redis.connection import open_connection
 from duplexfleet.process.settings import PlaneSettings, Settings
 from duplexfleet_bench.cluster import PrivateCluster
 from duplexfleet_bench.control.fleet import (
     CALLS_PER_GATEWAY,
     CALLS_PER_WORKER,
     GATEWAY,
-    LEASE_MS,
     SimulatedFleet,
 )
 from duplexfleet_bench.harness import Report, machine
@@ -46,13 +44,19 @@ class ControlBenchSettings(Settings):
     large: int = Field(default=100_000, ge=31, le=10**6, description="callers in the large fleet")
     call_s: float = Field(default=300, ge=1, description="seconds that a call lasts")
     samples: int = Field(default=1000, ge=1, le=5000, description="calls of each kind to measure")
+    clients: int = Field(default=16, ge=1, le=64, description="processes that call at once")
 
 
 class _Meter:
-    """Notes the CPU of control's whole process, in microseconds for each call of a kind."""
+    """Notes the CPU of control's whole process, for each kind of call.
 
-    def __init__(self, control: PipelinedConnection) -> None:
-        self._control = control
+    Each client has its own connections and makes one call at a time, as a process does. Several
+    work at once, because a primary near its limit serves several each time that it wakes.
+    """
+
+    def __init__(self, clients: Sequence[SimulatedFleet]) -> None:
+        self.fleet = clients[0]
+        self._clients = clients
         self._cpu_s_by_kind = defaultdict[str, float](float)
         self._calls = Counter[str]()
 
@@ -61,20 +65,30 @@ class _Meter:
         return {kind: s * 1e6 / self._calls[kind] for kind, s in self._cpu_s_by_kind.items()}
 
     async def each(
-        self, kind: str, call: Callable[[T], Awaitable[R]], arguments: Iterable[T]
+        self,
+        kind: str,
+        call: Callable[[SimulatedFleet, T], Awaitable[R]],
+        arguments: Iterable[T],
+        is_alone: bool = False,
     ) -> list[R]:
-        """The calls go one at a time, so each pays for its own reads, writes and wake-up."""
-        before_s = await self._cpu_s()
-        results = [await call(argument) for argument in arguments]
-        self._cpu_s_by_kind[kind] += await self._cpu_s() - before_s
-        self._calls[kind] += len(results)
-        return results
+        remaining = iter(arguments)
 
-    async def repeat(self, kind: str, call: Callable[[], Awaitable[R]], times: int) -> list[R]:
-        return await self.each(kind, lambda _: call(), range(times))
+        async def work(client: SimulatedFleet) -> list[R]:
+            return [await call(client, argument) for argument in remaining]
+
+        before_s = await self._cpu_s()
+        by_client = await asyncio.gather(*map(work, [self.fleet] if is_alone else self._clients))
+        self._cpu_s_by_kind[kind] += await self._cpu_s() - before_s
+        self._calls[kind] += sum(map(len, by_client))
+        return [result for results in by_client for result in results]
+
+    async def repeat(
+        self, kind: str, call: Callable[[SimulatedFleet], Awaitable[R]], times: int
+    ) -> list[R]:
+        return await self.each(kind, lambda client, _: call(client), range(times))
 
     async def _cpu_s(self) -> float:
-        lines = (await self._control.command("INFO", "cpu")).decode().splitlines()
+        lines = (await self.fleet.connection.command("INFO", "cpu")).decode().splitlines()
         fields = dict(line.split(":") for line in lines if ":" in line)
         return float(fields["used_cpu_user"]) + float(fields["used_cpu_sys"])
 
@@ -100,15 +114,18 @@ async def _private_cluster() -> AsyncIterator[PlaneSettings]:
 
 
 async def _measure(plane: PlaneSettings, callers: int, settings: ControlBenchSettings) -> Report:
-    async with open_connection(plane) as control:
-        operator, meter = Fleet(control, control), _Meter(control)
+    async with contextlib.AsyncExitStack() as stack:
+        connections = [
+            await stack.enter_async_context(open_connection(plane)) for _ in range(settings.clients)
+        ]
+        operator = Fleet(connections[0], connections[0])
         _, key = await operator.credentials.create_key("tenant", max_sessions=10 * callers)
-        fleet = SimulatedFleet(control, callers, key)
+        fleet = SimulatedFleet(connections[0], callers, key)
         await fleet.fill()
-        await _measure_gateways(meter, control, settings.samples)
+        meter = _Meter([fleet.through(connection) for connection in connections])
         await _measure_watch(meter, plane, settings.samples)
-        for measure in (_measure_full_pool, _measure_calls, _measure_workers, _measure_renewals):
-            await measure(meter, fleet, settings.samples)
+        for step in (_measure_routine, _measure_full_pool, _measure_calls, _measure_renewals):
+            await step(meter, settings.samples)
         sessions = sum((await operator.workers.sessions_by_model()).values())
         taken_slots = sum(worker.sessions for worker in await operator.workers.live())
         _expect("the fleet to have kept its callers", sessions == taken_slots == callers)
@@ -125,7 +142,7 @@ async def _measure(plane: PlaneSettings, callers: int, settings: ControlBenchSet
 
 
 def _rates_per_s(fleet: SimulatedFleet, call_s: float) -> dict[str, float]:
-    """The pool has room, so nobody is refused and nobody waits."""
+    """The pool has room, so nobody is refused."""
     workers, gateways, calls_per_s = len(fleet.workers), fleet.gateways, fleet.callers / call_s
     keeps_totals = workers >= admission.MIN_WORKERS_TO_KEEP_TOTALS
     return {
@@ -146,97 +163,61 @@ def _rates_per_s(fleet: SimulatedFleet, call_s: float) -> dict[str, float]:
     }
 
 
-async def _measure_gateways(meter: _Meter, control: PipelinedConnection, samples: int) -> None:
-    """The reads of `/ready` and `/metrics`, and the announcement of `--max-sessions`."""
-    view = Fleet(control, control)
-
-    async def ready() -> None:
-        await view.redis_condition()
-        await view.workers.sessions_by_model()
-
-    async def scrape() -> None:
-        await view.redis_condition()
-        await view.workers.pools()
-        await view.job_backlog()
-
-    async def new_totals() -> None:
-        await control.command("DEL", control.keys("worker_summary"))
-        await view.workers.totals()
-
-    await meter.repeat("totals", new_totals, _rounds_for(samples))
-    await meter.repeat("scrape", scrape, samples)
-    await meter.repeat("ready", ready, samples)
-    await meter.repeat(
-        "announce_limit", lambda: admission.announce_limit(control, 10**9, LEASE_MS), samples
-    )
-
-
 async def _measure_watch(meter: _Meter, plane: PlaneSettings, samples: int) -> None:
     async with contextlib.AsyncExitStack() as stack:
         # Watchers keep their places only while they are subscribed, so these are real links.
-        links = [Link(plane, GATEWAY_SIDE) for _ in range(MAX_WATCHERS + 1)]
+        links = [Link(plane, GATEWAY_SIDE) for _ in range(MAX_WATCHERS)]
         for link in links:
             await stack.enter_async_context(link.connected())
             await link.should_advertise.wait()  # It is set once the link has subscribed.
-
-        async def is_watcher(link: Link) -> bool:
-            listing = await watch_workers(
-                link.control, link.owner.process_id, lease_ms=LEASE_MS, max_watchers=MAX_WATCHERS
-            )
-            return listing is not None
-
-        *watchers, other = links
-        _expect(
-            "a watcher's place",
-            all(await meter.each("watch", is_watcher, watchers * _rounds_for(samples))),
-        )
-        _expect(
-            "no more watchers",
-            not any(await meter.each("ask_to_watch", is_watcher, [other] * samples)),
-        )
+        watchers = [link.owner.process_id for link in links] * _rounds_for(samples)
+        have_places = await meter.each("watch", SimulatedFleet.watch, watchers, is_alone=True)
+        has_place = await meter.each("ask_to_watch", SimulatedFleet.watch, ["other"] * samples)
+        _expect("only the first to be watchers", all(have_places) and not any(has_place))
 
 
-async def _measure_full_pool(meter: _Meter, fleet: SimulatedFleet, samples: int) -> None:
-    """A caller who waits asks again at once, so it mostly finds its line marked as blocked."""
+async def _measure_routine(meter: _Meter, samples: int) -> None:
+    """What processes do regularly, whether or not they have calls."""
+    workers = list(itertools.islice(itertools.cycle(meter.fleet.workers), samples))
+    await meter.each("advertise", SimulatedFleet.advertise, workers)
+    await meter.each("usage", SimulatedFleet.report_usage, workers)
+    await meter.repeat("announce_limit", SimulatedFleet.announce_limit, samples)
+    await meter.repeat("ready", SimulatedFleet.read_readiness, samples)
+    rounds = range(_rounds_for(samples))
+    await meter.each("totals", lambda client, _: client.renew_totals(), rounds, is_alone=True)
+    await meter.repeat("scrape", SimulatedFleet.read_metrics, samples)
+
+
+async def _measure_full_pool(meter: _Meter, samples: int) -> None:
+    fleet = meter.fleet
     await fleet.advertise_all(slots=fleet.callers // len(fleet.workers))
-    refusals = await meter.repeat("refuse", lambda: fleet.admit(fleet.new_session_id()), samples)
+    session_ids = [fleet.new_session_id() for _ in range(samples)]
+    refusals = await meter.each("refuse", SimulatedFleet.admit, session_ids)
     _expect("refusals", set(refusals) == {Code.AT_CAPACITY})
-
-    session_id = fleet.new_session_id()
-    position = await fleet.admit(session_id, max_waiting=1)
-    if not isinstance(position, admission.LinePosition):
-        raise RunError(f"a caller was not put in line: {position}")
-    await meter.repeat("wait", lambda: fleet.admit(session_id, position, max_waiting=1), samples)
-    await fleet.stop_waiting(session_id, position)
     await fleet.advertise_all()
 
 
-async def _measure_calls(meter: _Meter, fleet: SimulatedFleet, samples: int) -> None:
+async def _measure_calls(meter: _Meter, samples: int) -> None:
     # A batch is no larger than the pool, so that offers are about as spread as in a real fleet.
-    batch = min(samples, len(fleet.workers))
+    batch = min(samples, len(meter.fleet.workers))
     for _ in range(samples // batch):
-        calls = await meter.repeat("admit", fleet.open_call, batch)
-        await meter.each("start", fleet.start, calls)
-        await meter.each("close", fleet.close, calls)
+        calls = await meter.repeat("admit", SimulatedFleet.open_call, batch)
+        await meter.each("start", SimulatedFleet.start, calls)
+        await meter.each("close", SimulatedFleet.close, calls)
 
 
-async def _measure_workers(meter: _Meter, fleet: SimulatedFleet, samples: int) -> None:
-    workers = list(itertools.islice(itertools.cycle(fleet.workers), samples))
-    await meter.each("advertise", fleet.advertise, workers)
-    await meter.each("usage", fleet.report_usage, workers)
-
-
-async def _measure_renewals(meter: _Meter, fleet: SimulatedFleet, samples: int) -> None:
+async def _measure_renewals(meter: _Meter, samples: int) -> None:
     """New workers are the emptiest, so they get the calls that are opened here."""
+    fleet, rounds = meter.fleet, _rounds_for(samples)
     workers = await fleet.add_workers(int(CALLS_PER_GATEWAY / CALLS_PER_WORKER))
     calls = [await fleet.open_call() for _ in range(CALLS_PER_GATEWAY)]
     for call in calls:
         await fleet.start(call)
-    for _ in range(_rounds_for(samples)):
-        await meter.each(
-            "worker_renewal", lambda w: fleet.renew(w, [c for c in calls if c.worker == w]), workers
-        )
-        await meter.repeat("gateway_renewal", lambda: fleet.renew(GATEWAY, calls), 1)
+    calls_of = {worker: [call for call in calls if call.worker == worker] for worker in workers}
+    await meter.each(
+        "worker_renewal", lambda client, w: client.renew(w, calls_of[w]), workers * rounds
+    )
+    await meter.repeat("gateway_renewal", lambda client: client.renew(GATEWAY, calls), rounds)
     for call in calls:
         await fleet.close(call)
 

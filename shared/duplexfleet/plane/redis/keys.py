@@ -51,7 +51,6 @@ LAYOUT = {
     "job_sessions": "job-sessions",
     "recordings": "recordings",
     "name": "name:{}",
-    "opening": "opening:{}",
     "session": "session:{}",
     "input": "session:{}:in",
     "output": "session:{}:out",

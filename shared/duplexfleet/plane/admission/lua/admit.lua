@@ -7,14 +7,13 @@
 -- {'waiting', the error code if the caller gives up, position, arrival, line}.
 
 --#include keys: api_keys_key, fleet_reservations_key, key_connects_key, key_reservations_key, limits_key
---#include keys: line_blocked_key, line_key, model_reservations_key, opening_key, recordings_key
---#include keys: waiting_jobs_key, waiting_key
+--#include keys: line_blocked_key, line_key, model_reservations_key, recordings_key
+--#include keys: waiting_jobs_key, waiting_key, worker_slots_key, workers_key
 --#include redis/clock: is_future, now_ms, redis_time
 --#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, has_room, is_unexpired, remove_expired
---#include redis/expiring_sets: renew_member, set_member_expiry
+--#include redis/expiring_sets: list_unexpired, renew_member, set_member_expiry
 --#include redis/memory: ADMISSION_SHARE, free_bytes_below
 --#include redis/notifications: publish
---#include redis/pubsub: is_cluster
 --#include channel/expiry: name_key_of
 --#include channel/peek: peek_session
 --#include channel/session: table_from
@@ -25,7 +24,7 @@
 --#include admission/reservations: reservations_of
 --#include admission/preemption: preempt_jobs
 --#include admission/workers: accepting_workers, can_serve, free_slot, has_free_slots, kind_of, least_loaded
---#include admission/workers: take_slot
+--#include admission/workers: read_worker, take_slot
 
 local id, wanted_model, gateway, lease_ms = unpack(ARGV, 2, 5)
 local options, record = cjson.decode(ARGV[6]), table_from(ARGV, 7)
@@ -209,22 +208,21 @@ local function open_session(worker)
   for _, reservation in ipairs(reservations_of(record)) do renew_member(reservation.key, id, lease_until) end
   take_slot(worker.id, id, worker.lease_ms)
   redis.call('SET', name_key_of(record.tenant, record.name), id, 'PX', KEY_TTL_MS)
-  if is_cluster then
-    redis.call('SET', opening_key(id), cmsgpack.pack(worker.id, worker.model), 'PX',
-      math.max(lease_ms, worker.lease_ms))
-  end
   store_session(id, record, { id = gateway, lease_ms = lease_ms }, { id = worker.id, lease_ms = worker.lease_ms })
 end
 
 -- On a cluster, the reply to `open_session` can be lost before the session is stored. The caller must
--- not then be refused for the room that it has taken itself.
+-- not then be refused for the room that it has taken itself. That is rare, so it may look at every worker.
 local function undo_earlier_opening()
-  local opening = is_cluster and redis.call('GET', opening_key(id))
-  if not opening then return end
-  local worker_id, model = cmsgpack.unpack(opening)
+  if redis.call('GET', name_key_of(record.tenant, record.name)) ~= id then return end
   redis.call('ZREM', fleet_reservations_key(), id)
-  redis.call('ZREM', model_reservations_key(model), id)
-  free_slot(worker_id, id)
+  for _, worker_id in ipairs(list_unexpired(workers_key())) do
+    local worker = is_unexpired(worker_slots_key(worker_id), id) and read_worker(worker_id)
+    if worker then
+      redis.call('ZREM', model_reservations_key(worker.model), id)
+      free_slot(worker_id, id)
+    end
+  end
 end
 
 local function admitted(session)

@@ -21,11 +21,18 @@ local CLEAN_UP_EVERY_MS = 250
 local own_key, slots_key, offers_key = worker_key(worker_id), worker_slots_key(worker_id), worker_offers_key(worker_id)
 -- groups.lua finds a group by the names in this, each of which follows a space.
 local group = table.concat({ slots, recovery_slots, degraded, kind, model, aliases }, ' ')
+local last_group = is_cluster and redis.call('HGET', own_key, 'group')
 
 -- After Redis has lost its data, a worker stays unlisted until it has reacquired its sessions.
 -- Otherwise their slots would look free, and be given to new callers.
 local function redis_lacks_its_sessions()
-  return redis.call('EXISTS', own_key) == 0 and count_unexpired(slots_key) < tonumber(owned_sessions)
+  return not last_group and redis.call('EXISTS', own_key) == 0
+    and count_unexpired(slots_key) < tonumber(owned_sessions)
+end
+
+-- The set's life is extended with the clean-up below, but a new set must get one now.
+local function set_score(key, score)
+  if redis.call('ZADD', key, score, worker_id) == 1 then redis.call('PEXPIRE', key, KEY_TTL_MS) end
 end
 
 local function register()
@@ -33,21 +40,18 @@ local function register()
     'recovery_slots', recovery_slots, 'lease_ms', lease_ms, 'accepting', accepting, 'details', details,
     'aliases', aliases, 'degraded', degraded)
   redis.call('PEXPIRE', own_key, lease_ms)
-  redis.call('ZADD', workers_key(), now_ms + lease_ms, worker_id)
-  redis.call('PEXPIRE', workers_key(), KEY_TTL_MS)
+  set_score(workers_key(), now_ms + lease_ms)
   remove_expired(slots_key)
   redis.call('PEXPIRE', slots_key, KEY_TTL_MS)
 end
 
 local function join_group()
-  local last_group = redis.call('HGET', own_key, 'group')
   if last_group ~= group then
     if last_group then redis.call('ZREM', group_key(last_group), worker_id) end
     redis.call('HSET', own_key, 'group', group)
   end
   if accepting == '1' then
-    redis.call('ZADD', group_key(group), redis.call('ZCARD', slots_key), worker_id)
-    redis.call('PEXPIRE', group_key(group), KEY_TTL_MS)
+    set_score(group_key(group), redis.call('ZCARD', slots_key))
   else
     redis.call('ZREM', group_key(group), worker_id)
   end
@@ -60,6 +64,7 @@ local function renew_group()
   if (tonumber(redis.call('ZSCORE', groups_key(), group)) or 0) > expiry_ms - CLEAN_UP_EVERY_MS then return false end
   remove_expired(groups_key())
   renew_member(groups_key(), group, expiry_ms)
+  redis.call('PEXPIRE', group_key(group), KEY_TTL_MS)
   return true
 end
 
@@ -81,10 +86,10 @@ end
 
 -- The fleet has no process for clean-up, so advertisements remove what has expired.
 local function prune_sets()
-  for _, key in ipairs({ models_key(), sessions_key(), job_sessions_key(), recordings_key(), workers_key() }) do
+  for _, key in ipairs({ models_key(), sessions_key(), job_sessions_key(), recordings_key() }) do
     remove_expired(key)
   end
-  for _, key in ipairs({ fleet_reservations_key(), model_reservations_key(model) }) do
+  for _, key in ipairs({ workers_key(), fleet_reservations_key(), model_reservations_key(model) }) do
     remove_expired(key)
     redis.call('PEXPIRE', key, KEY_TTL_MS)
   end

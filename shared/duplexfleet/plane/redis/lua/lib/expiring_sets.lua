@@ -6,10 +6,14 @@
 -- How long a key lives after it was last renewed.
 local KEY_TTL_MS = 60000
 
+-- One call may renew hundreds of a set's members, and then extends the set's life only once.
+local is_set_extended = {}
+
 -- For members that last a lease or two. A member's expiry never moves back.
 local function renew_member(key, id, expiry_ms)
-  redis.call('ZADD', key, 'GT', expiry_ms, id)
-  redis.call('PEXPIRE', key, KEY_TTL_MS)
+  local is_new = redis.call('ZADD', key, 'GT', expiry_ms, id) == 1 -- The set itself may then be new too.
+  if is_new or not is_set_extended[key] then redis.call('PEXPIRE', key, KEY_TTL_MS) end
+  is_set_extended[key] = true
 end
 
 -- For members of any lifetime. The set lives as long as its last member.
