@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.plane.admission import scripts
 from duplexfleet.plane.admission.resume_token import INVALID_TOKEN_MESSAGE, ResumeToken
-from duplexfleet.plane.admission.scripts import LinePosition
+from duplexfleet.plane.admission.scripts import LinePosition, PartitionFullError
 from duplexfleet.plane.channel.lease import Lease, SessionRecord
 from duplexfleet.plane.channel.link import Link
 from duplexfleet.plane.channel.scripts import leave
 from duplexfleet.plane.failover.scripts import resume
 from duplexfleet.plane.redis.connection import RedisUnavailableError
+from duplexfleet.plane.redis.keys import partition_of
 from duplexfleet.plane.tenants.credentials import OPERATOR, Caller
 
 # The first callers in line ask often, to take a slot as soon as it is free. Those further back ask
@@ -98,7 +99,15 @@ async def admit(
     # Keys use an id of our own, so that a caller can reuse its name while the old streams remain.
     # A resume token is made before admission and contains the id, so the id is taken from it.
     session = request.token.session if request.token else new_session_id(link)
-    outcome = await _try_admission(link, request, session)
+    try:
+        outcome = await _try_admission(link, request, session)
+    except PartitionFullError:
+        assert link.server.cluster is not None
+        link.server.cluster.on_full(partition_of(session))
+        if request.token:  # Its id cannot change, but the client's next try gets another primary.
+            raise
+        session = new_session_id(link)
+        outcome = await _try_admission(link, request, session)
     give_up_at = time.monotonic() + request.max_wait_s
     try:
         while isinstance(outcome, _Waiting):

@@ -33,6 +33,10 @@ MIN_WORKERS_TO_KEEP_TOTALS = 100
 TOTALS_KEPT_MS_PER_WORKER = 1
 
 
+class PartitionFullError(RedisUnavailableError):
+    """The primary of a new session's partition is short of memory. Another may have room."""
+
+
 @dataclass(frozen=True)
 class LinePosition:
     """Where a caller waits. It is handed back with each new request, to keep that position."""
@@ -98,8 +102,9 @@ async def admit(
     match reply := await connection.script(ADMIT, *args):
         case [b"admitted", fields]:
             return Lease(session, FIRST_FENCE, record=SessionRecord.of(fields))
-        case [b"no_memory"]:
-            raise RedisUnavailableError("Redis is nearly out of memory; try again shortly")
+        case [b"no_memory", is_in_partition]:
+            error_type = PartitionFullError if is_in_partition else RedisUnavailableError
+            raise error_type("Redis is nearly out of memory; try again shortly")
         case [b"waiting", code, position, arrival_us, line]:
             return LinePosition(Code(code.decode()), position, arrival_us.decode(), line.decode())
     return Code(reply[0].decode())

@@ -21,6 +21,10 @@ Address = tuple[str, int]
 _REFRESH_EVERY_S = 2.0
 _MIN_REFRESH_GAP_S = 0.1
 _AVOID_FAILED_S = 3.0  # For this long after a node has failed, new sessions go to the others.
+_AVOID_FULL_S = 10.0  # And for this long after it has had no memory for one.
+# In a cluster with more nodes than this, each process asks one of its own choice for the map. The
+# thousands of processes of such a fleet would otherwise all ask the first node in their URL.
+_MAX_NODES_TO_ASK_SEED = 16
 # A gateway's frames share commands only within a partition, and it holds connections to each
 # primary that it uses. So in a large cluster it keeps to a few, which are its own random choice.
 _PRIMARIES_PER_GATEWAY = 8
@@ -49,7 +53,7 @@ class SlotMap:
         self._nodes = deque(self._seeds)  # The first is the one to ask.
         self._owners: list[Address | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         self._first_partitions: dict[Address, str] = {}
-        self._failed_at: dict[Address, float] = {}
+        self._avoided_until: dict[Address, float] = {}
         self._is_stale = asyncio.Event()
         self._has_changed = asyncio.Event()
         self._salt = random.getrandbits(32)
@@ -70,17 +74,19 @@ class SlotMap:
         Every gateway takes the same partition of a primary, so that a worker's frames for that
         primary share a command too.
         """
-        failed_after = time.monotonic() - _AVOID_FAILED_S
-        primaries = self._first_partitions
-        healthy = [a for a in primaries if self._failed_at.get(a, -math.inf) < failed_after]
+        now, primaries = time.monotonic(), self._first_partitions
+        healthy = [a for a in primaries if self._avoided_until.get(a, -math.inf) < now]
         ranked = sorted(healthy or primaries, key=lambda address: hash((self._salt, address)))
         if not (used := ranked[:_PRIMARIES_PER_GATEWAY]):
             return PARTITIONS[0]
         return primaries[used[next(self._sessions) % len(used)]]
 
     def on_failure(self, address: Address) -> None:
-        self._failed_at[address] = time.monotonic()
+        self._avoided_until[address] = time.monotonic() + _AVOID_FAILED_S
         self._is_stale.set()
+
+    def on_full(self, tag: str) -> None:
+        self._avoided_until[self.owner(tag)] = time.monotonic() + _AVOID_FULL_S
 
     def follow_redirection(self, refusal: str, refused_by: Address) -> bool:
         """Return whether `refusal` names a slot's new primary, which the map then has."""
@@ -132,7 +138,9 @@ class SlotMap:
             known.update(addresses)
         kept = [address for address in self._nodes if address in known]
         self._nodes = deque([*kept, *known.difference(kept)])
-        self._failed_at = {a: at for a, at in self._failed_at.items() if a in known}
+        if len(known) > _MAX_NODES_TO_ASK_SEED and (len(known) > len(kept) or not self.primaries):
+            self._nodes.rotate(random.randrange(len(known)))
+        self._avoided_until = {a: at for a, at in self._avoided_until.items() if a in known}
         self._use(owners)
 
     def _use(self, owners: list[Address | None]) -> None:

@@ -3,7 +3,7 @@
 -- end, shows the steps. `options` is the JSON that `scripts.admit` makes, and the arguments after it
 -- are the fields of the session's record.
 --
--- Returns {'admitted', the session's fields}, {error code}, {'no_memory'}, or
+-- Returns {'admitted', the session's fields}, {error code}, {'no_memory', whether in its partition}, or
 -- {'waiting', the error code if the caller gives up, position, arrival, line}.
 
 --#include keys: api_keys_key, fleet_reservations_key, key_connects_key, key_reservations_key, limits_key
@@ -269,7 +269,8 @@ local function admit()
 
   if partition.is_full or free_bytes_below(ADMISSION_SHARE) < 0 then
     -- A job that was refused would be handed to a runner again at once, so it waits as for a slot.
-    return record.is_job and record_waiting(line, 'at_capacity', NOT_IN_LINE) or { 'no_memory' }
+    return record.is_job and record_waiting(line, 'at_capacity', NOT_IN_LINE)
+      or { 'no_memory', partition.is_full and 1 or 0 }
   end
   local capacity = survey_capacity(workers)
   -- Just after an outage, other gateways may not have reacquired their reservations yet. The counts
