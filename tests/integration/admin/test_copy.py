@@ -11,6 +11,7 @@ from duplexfleet.errors import SetupError
 from tests.integration.admin.conftest import through_redis
 from tests.support.in_process import InProcessFleet
 from tests.support.processes import ROOT, Redis
+from tests.support.redis_setups import with_sentinel
 from tests.support.tenants import new_key, outcome
 
 
@@ -48,6 +49,19 @@ async def test_a_copied_key_opens_a_call_on_the_cluster_with_its_limits(fleet, t
     async with contextlib.AsyncExitStack() as calls:
         outcomes = [await outcome(gateway, each, calls) for each in (key, key, other, other, None)]
     assert outcomes == ["admitted", "too_many_sessions", "admitted", "at_capacity", 403]
+
+
+async def test_a_fleet_behind_sentinel_is_copied(target, tmp_path):
+    with (
+        with_sentinel(tmp_path) as (primary, _, sentinel),
+        InProcessFleet(primary, tmp_path) as source,
+    ):
+        source.redis_url = f"redis+sentinel://127.0.0.1:{sentinel.port}/fleet"
+        await new_key(source, "a:b")
+        use(source, 3)
+        async with admins(source, target) as (old, new):
+            assert (await old.copy_to(new)).added_keys == 1
+            assert await sessions_used(new) == 3
 
 
 async def test_usage_counts_once_however_often_and_whichever_way_it_is_copied(
