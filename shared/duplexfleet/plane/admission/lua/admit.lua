@@ -3,14 +3,15 @@
 -- end, shows the steps. `options` is the JSON that `scripts.admit` makes, and the arguments after it
 -- are the fields of the session's record.
 --
--- Returns {'admitted', the session's fields}, {error code}, {'no_memory'}, or
+-- Returns {'admitted', the session's fields}, {error code}, {'no_memory', whether in its partition}, or
 -- {'waiting', the error code if the caller gives up, position, arrival, line}.
 
 --#include keys: api_keys_key, fleet_reservations_key, key_connects_key, key_reservations_key, limits_key
---#include keys: line_blocked_key, line_key, model_reservations_key, recordings_key, waiting_jobs_key, waiting_key
+--#include keys: line_blocked_key, line_key, model_reservations_key, recordings_key
+--#include keys: waiting_jobs_key, waiting_key, worker_slots_key, workers_key
 --#include redis/clock: is_future, now_ms, redis_time
 --#include redis/expiring_sets: KEY_TTL_MS, count_unexpired, has_room, is_unexpired, remove_expired
---#include redis/expiring_sets: renew_member, set_member_expiry
+--#include redis/expiring_sets: list_unexpired, renew_member, set_member_expiry
 --#include redis/memory: ADMISSION_SHARE, free_bytes_below
 --#include redis/notifications: publish
 --#include channel/expiry: name_key_of
@@ -21,8 +22,9 @@
 --#include admission/opening: peek_new_session, store_session
 --#include admission/recordings: make_room_to_record
 --#include admission/reservations: reservations_of
---#include admission/termination: preempt_jobs
---#include admission/workers: accepting_workers, can_serve, free_slot, kind_of, least_loaded, take_slot
+--#include admission/preemption: preempt_jobs
+--#include admission/workers: accepting_workers, can_serve, free_slot, has_free_slots, kind_of, least_loaded
+--#include admission/workers: read_worker, take_slot
 
 local id, wanted_model, gateway, lease_ms = unpack(ARGV, 2, 5)
 local options, record = cjson.decode(ARGV[6]), table_from(ARGV, 7)
@@ -103,7 +105,7 @@ local function record_waiting(line, refusal, position)
   return { 'waiting', refusal, position, string.format('%.0f', arrival_us), line }
 end
 
--- Reading every worker is costly, and each waiting caller asks many times a second. So a caller who
+-- Reading the workers is costly, and each waiting caller asks many times a second. So a caller who
 -- finds no slot marks its line as blocked for a moment, and those behind it do not look.
 local function mark_blocked(line, refusal, ahead_in_other_lines)
   redis.call('HSET', line_blocked_key(line), 'arrival_us', options.arrival_us, 'refusal', refusal,
@@ -140,7 +142,7 @@ local function room_under(limit, reservations_key)
 end
 
 -- Returns what the limits and the lines leave for this caller:
---   pools          for each model: its `free_slots`, its `room` under the limits, and the callers `ahead`
+--   pools          for each model: its `workers`, its `room` under the limits, and the callers `ahead`
 --   within_limits  the workers whose model has room for this caller after those ahead of it
 --   fewest_ahead   the callers ahead for the model that has the fewest, or nil if there is no worker
 --   is_limited     whether any limit applies to this caller
@@ -153,7 +155,7 @@ local function survey_capacity(workers)
     if not pool then
       local model_limit = runtime_limit('model:' .. worker.model) or runtime_limit('model:' .. worker.kind)
       pool = {
-        free_slots = 0,
+        workers = {},
         room = math.min(fleet_room, room_under(model_limit, model_reservations_key(worker.model))),
         ahead = count_ahead(worker.names, record.is_job and AFTER_EVERYONE_US or arrival_us),
       }
@@ -161,7 +163,7 @@ local function survey_capacity(workers)
       capacity.is_limited = capacity.is_limited or pool.room < math.huge
       capacity.fewest_ahead = math.min(capacity.fewest_ahead or pool.ahead, pool.ahead)
     end
-    pool.free_slots = pool.free_slots + worker.free_slots
+    table.insert(pool.workers, worker)
     if pool.room > pool.ahead then table.insert(capacity.within_limits, worker) end
   end
   return capacity
@@ -171,7 +173,8 @@ end
 local function choose_worker(capacity)
   return least_loaded(capacity.within_limits, function(worker)
     local pool = capacity.pools[worker.model]
-    return pool.free_slots > pool.ahead
+    if pool.has_slot == nil then pool.has_slot = has_free_slots(pool.workers, pool.ahead + 1) end
+    return pool.has_slot
   end)
 end
 
@@ -209,13 +212,16 @@ local function open_session(worker)
 end
 
 -- On a cluster, the reply to `open_session` can be lost before the session is stored. The caller must
--- not then be refused for the room that it has taken itself.
+-- not then be refused for the room that it has taken itself. That is rare, so it may look at every worker.
 local function undo_earlier_opening()
   if redis.call('GET', name_key_of(record.tenant, record.name)) ~= id then return end
   redis.call('ZREM', fleet_reservations_key(), id)
-  for _, worker in ipairs(accepting_workers(function() return true end)) do
-    redis.call('ZREM', model_reservations_key(worker.model), id)
-    free_slot(worker.id, id)
+  for _, worker_id in ipairs(list_unexpired(workers_key())) do
+    local worker = is_unexpired(worker_slots_key(worker_id), id) and read_worker(worker_id)
+    if worker then
+      redis.call('ZREM', model_reservations_key(worker.model), id)
+      free_slot(worker_id, id)
+    end
   end
 end
 
@@ -245,8 +251,8 @@ local function admit()
   if still_waiting then return still_waiting end
 
   local has_unable_worker = false
-  local workers = accepting_workers(function(worker)
-    if not (worker.names[wanted_model] and may_use(api_key, worker.model, worker.kind)) then return false end
+  local workers = accepting_workers(wanted_model, function(worker)
+    if not may_use(api_key, worker.model, worker.kind) then return false end
     has_unable_worker = has_unable_worker or not can_serve(worker, record)
     return can_serve(worker, record)
   end)
@@ -263,7 +269,8 @@ local function admit()
 
   if partition.is_full or free_bytes_below(ADMISSION_SHARE) < 0 then
     -- A job that was refused would be handed to a runner again at once, so it waits as for a slot.
-    return record.is_job and record_waiting(line, 'at_capacity', NOT_IN_LINE) or { 'no_memory' }
+    return record.is_job and record_waiting(line, 'at_capacity', NOT_IN_LINE)
+      or { 'no_memory', partition.is_full and 1 or 0 }
   end
   local capacity = survey_capacity(workers)
   -- Just after an outage, other gateways may not have reacquired their reservations yet. The counts
