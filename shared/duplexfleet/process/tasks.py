@@ -118,6 +118,12 @@ class Wakeup:
                     waiter.set_result(None)
 
 
+def raise_if_cancelling() -> None:
+    """Call this after code that can swallow a cancellation, as redis-py can on Python 3.11."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 async def wait_up_to(event: asyncio.Event, timeout_s: float) -> bool:
     """Wait for `event`, and return whether it was set in time."""
     with contextlib.suppress(TimeoutError):

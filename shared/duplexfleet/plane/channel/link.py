@@ -17,7 +17,7 @@ from duplexfleet.plane.channel.shard_link import Connections, ShardLink
 from duplexfleet.plane.channel.status import Ending
 from duplexfleet.plane.redis.condition import read_condition
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
-from duplexfleet.plane.redis.keys import Keys
+from duplexfleet.plane.redis.keys import Keys, partition_of
 from duplexfleet.plane.redis.notifications import Notification
 from duplexfleet.plane.redis.server import RedisServer
 from duplexfleet.plane.redis.startup import checked
@@ -160,7 +160,7 @@ class Link:
             self.asked_to_drain.set()
 
     def _tag_of(self, session_id: str) -> str:
-        return self.control.partition(session_id).tag
+        return partition_of(session_id) if self.server.cluster else ""
 
     def _endpoints_in(self, tag: str) -> list[Endpoint[Any]]:
         return [e for session, e in self._endpoints.items() if self._tag_of(session) == tag]

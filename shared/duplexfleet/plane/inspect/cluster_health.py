@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 
-from duplexfleet.plane.inspect.redis_health import RedisHealth, read_info, read_redis_health
+from duplexfleet.plane.inspect.redis_health import RedisHealth, read_redis_health
 from duplexfleet.plane.redis.condition import RedisCondition, primaries_of, read_condition
 from duplexfleet.plane.redis.connection import PipelinedConnection, RedisUnavailableError
 from duplexfleet.plane.redis.keys import CONTROL
@@ -42,7 +42,7 @@ async def read_cluster_health(connection: PipelinedConnection) -> ClusterHealth 
         condition = await read_condition(shard, is_dry_run=True)
         cluster.primaries.append(PrimaryHealth(address, shard.tag == CONTROL, health, condition))
         with contextlib.suppress(RedisUnavailableError):  # An ACL may forbid it.
-            served_slots = int((await read_info(shard, "CLUSTER", "INFO"))["cluster_slots_ok"])
+            served_slots = int((await shard.info("CLUSTER", "INFO"))["cluster_slots_ok"])
             unserved_slots = REDIS_CLUSTER_HASH_SLOTS - served_slots
             cluster.unserved_slots = max(cluster.unserved_slots, unserved_slots)
     return cluster

@@ -24,16 +24,11 @@ class RedisHealth:
 
 
 async def read_redis_health(connection: PipelinedConnection) -> RedisHealth:
-    info = await read_info(connection, "INFO")
+    info = await connection.info()
     pings = [await _ping(connection) for _ in range(_PINGS)]
     round_trip_ms = statistics.median(trip_ms for trip_ms, _ in pings)
     _, clock_ahead_ms = min(pings)
     return RedisHealth(info, await _config(connection), round_trip_ms, clock_ahead_ms)
-
-
-async def read_info(connection: PipelinedConnection, *command: str) -> dict[str, str]:
-    lines = (await connection.command(*command)).decode().splitlines()
-    return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
 async def _ping(connection: PipelinedConnection) -> tuple[float, float]:

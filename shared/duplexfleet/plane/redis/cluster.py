@@ -14,7 +14,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import RedisError
 
 from duplexfleet.plane.redis.keys import CONTROL, PARTITIONS
-from duplexfleet.process.tasks import wait_up_to
+from duplexfleet.process.tasks import raise_if_cancelling, wait_up_to
 
 Address = tuple[str, int]
 
@@ -117,15 +117,14 @@ class SlotMap:
         return False
 
     async def run(self) -> None:
-        task = asyncio.current_task()
-        # On Python 3.11, redis-py can swallow a cancellation, so the loop looks for one itself.
-        while task and not task.cancelling():
+        while True:
             has_failed = await wait_up_to(self._is_stale, _REFRESH_EVERY_S)
             self._is_stale.clear()
             known = self._owners
             if await self.refresh() and has_failed and self._owners is known:
                 # This node may be cut off from the others, and so not know of a failover.
                 self._nodes.rotate(-1)
+            raise_if_cancelling()
             await asyncio.sleep(_MIN_REFRESH_GAP_S)
 
     def _read(self, ranges: list[Any], asked: Address) -> None:

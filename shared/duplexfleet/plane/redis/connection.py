@@ -14,7 +14,7 @@ from duplexfleet.plane.redis.cluster import Address
 from duplexfleet.plane.redis.errors import RedisUnavailableError
 from duplexfleet.plane.redis.keys import CONTROL, Keys, partition_of
 from duplexfleet.plane.redis.pipeline import Pipeline
-from duplexfleet.plane.redis.protocol import SlotUnavailableError
+from duplexfleet.plane.redis.protocol import SlotUnavailableError, parse_info
 from duplexfleet.plane.redis.remote_calls import RemoteCalls
 from duplexfleet.plane.redis.scripts import Argument, Script
 from duplexfleet.plane.redis.server import RedisServer
@@ -98,6 +98,10 @@ class PipelinedConnection:
 
     async def command(self, *args: Argument) -> Any:
         return self._checked(await self._send(args))
+
+    async def info(self, *command: str) -> dict[str, str]:
+        """The fields of INFO, or of another `command` that answers in its form."""
+        return parse_info(await self.command(*command or ("INFO",)))
 
     async def commands(self, commands: Iterable[tuple[Argument, ...]]) -> list[Any]:
         """Send several together, without the cost of a task for each."""

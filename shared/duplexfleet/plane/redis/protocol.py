@@ -21,6 +21,11 @@ class SlotUnavailableError(RedisError):
     """The command has not run, because its hash slot is elsewhere, is moving or has no primary."""
 
 
+def parse_info(reply: bytes) -> dict[str, str]:
+    """The fields of a reply to INFO or CLUSTER INFO."""
+    return dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
+
+
 def _error_of(text: str) -> Exception:
     if text.startswith(_SLOT_REFUSALS):
         return SlotUnavailableError(text)

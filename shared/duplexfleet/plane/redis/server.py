@@ -18,7 +18,7 @@ from duplexfleet.errors import SetupError
 from duplexfleet.plane.redis.cluster import Address, SlotMap
 from duplexfleet.plane.redis.keys import CONTROL
 from duplexfleet.plane.redis.protocol import ReplyProtocol
-from duplexfleet.process.tasks import running
+from duplexfleet.process.tasks import raise_if_cancelling, running
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class RedisServer:
         connection = self.connection(address)
         try:
             await self.connect(connection)
-            _raise_if_cancelling()
+            raise_if_cancelling()
             return ReplyProtocol(connection, on_reply, on_lost)
         finally:
             await connection.disconnect(nowait=True)
@@ -213,11 +213,10 @@ class RedisServer:
             await sentinel.aclose()
 
     async def _keep_asking_sentinel(self) -> None:
-        task = asyncio.current_task()
-        # On Python 3.11, redis-py can swallow a cancellation, so the loop looks for one itself.
-        while self._sentinels and task and not task.cancelling():
+        while self._sentinels:
             await asyncio.sleep(_ASK_SENTINEL_S)
             await self.ask_sentinel()
+            raise_if_cancelling()
 
     def _note_primary_address(self) -> None:
         known = self._primary_address
@@ -246,12 +245,6 @@ def _following_primary(connection_class: Any, server: RedisServer) -> Any:
             await super().connect()
 
     return PrimaryConnection
-
-
-def _raise_if_cancelling() -> None:
-    """On Python 3.11, redis-py can swallow a cancellation."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError
 
 
 def _addresses_in(netloc: str, default_port: int) -> list[Address]:

@@ -10,6 +10,7 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError
 
 from duplexfleet.errors import SetupError
+from duplexfleet.plane.redis.protocol import parse_info
 from duplexfleet.plane.redis.server import FAILURES, TIMEOUT_S, RedisServer
 
 _MIN_VERSION = (7, 0)
@@ -61,8 +62,7 @@ async def _wait_for_info(server: RedisServer) -> tuple[dict[str, str], AbstractC
             async with asyncio.timeout(TIMEOUT_S):
                 await server.connect(connection)
                 await connection.send_command("INFO")
-                lines = (await connection.read_response()).decode().splitlines()
-            return dict(line.split(":", 1) for line in lines if ":" in line), connection
+                return parse_info(await connection.read_response()), connection
         except FAILURES as error:
             if isinstance(error, AuthenticationError | NoPermissionError):
                 raise RedisAccessError(_advice_for(error, server.address)) from None

@@ -43,10 +43,10 @@ async def save(connection: PipelinedConnection) -> None:
     """
     try:
         async with asyncio.timeout(_SAVE_TIMEOUT_S):
-            info = await _read_info(connection)
+            info = await connection.info()
             await _write_to_disk(connection, info)
             await _wait_for_replicas(connection, int(info.get("connected_slaves", 0)))
-            if (await _read_info(connection)).get("run_id") != info.get("run_id"):
+            if (await connection.info()).get("run_id") != info.get("run_id"):
                 raise NotSavedError("Redis restarted or failed over meanwhile")
     except TimeoutError:
         raise NotSavedError(f"Redis has not finished saving within {_SAVE_TIMEOUT_S} s") from None
@@ -63,7 +63,7 @@ async def _write_to_disk(connection: PipelinedConnection, info: dict[str, str]) 
     while not await _start(connection, write):
         await asyncio.sleep(_POLL_S)
     while True:
-        info = await _read_info(connection)
+        info = await connection.info()
         if not any(info.get(field) == "1" for field in write.pending_fields):
             break
         await asyncio.sleep(_POLL_S)
@@ -102,8 +102,3 @@ async def _wait_for_replicas(connection: PipelinedConnection, replicas: int) -> 
         if (confirmed := await connection.command("WAIT", replicas, _REPLICA_WAIT_MS)) >= replicas:
             return
     raise NotSavedError(f"only {confirmed} of Redis's {replicas} replicas have confirmed it")
-
-
-async def _read_info(connection: PipelinedConnection) -> dict[str, str]:
-    lines = (await connection.command("INFO")).decode().splitlines()
-    return dict(line.split(":", 1) for line in lines if ":" in line)
