@@ -8,15 +8,17 @@ from typing import Any
 
 from uvicorn._types import ASGISendEvent
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets import frames
-from websockets.exceptions import InvalidState
+from websockets.frames import Frame as WireFrame
 from websockets.http11 import Request
+from websockets.protocol import OPEN, Protocol
+from websockets.streams import StreamReader
 
 from duplexfleet.limits import KIB
 from duplexfleet.process.pacing import Pacer
 from duplexfleet.process.tasks import Wakeup
 from duplexfleet_gateway.transports.base import ClientGoneError, Frame
 from duplexfleet_gateway.transports.read_batcher import ReadBatcher
+from duplexfleet_gateway.transports.whole_frames import read_whole_frames, write_whole_frame
 
 PROTOCOL_EXTENSION = "duplexfleet.protocol"  # In ASGI's scope. Its "protocol" is the socket's.
 
@@ -37,15 +39,24 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
+def is_between_messages(protocol: Protocol) -> bool:
+    """Whether its parser has taken in only whole messages. It then waits in `at_eof` for more."""
+    innermost: Any = protocol.parser
+    while innermost.gi_yieldfrom is not None:
+        innermost = innermost.gi_yieldfrom
+    return innermost.gi_code is StreamReader.at_eof.__code__ and protocol.current_size is None
+
+
 class _MessageQueue(deque[Any]):
-    """What uvicorn uses of an `asyncio.Queue`. Its one reader can be seen to be waiting."""
+    """What uvicorn uses of an `asyncio.Queue`. It holds frames as they are, and ASGI's messages
+    only for the opening and the end."""
 
     def __init__(self) -> None:
         super().__init__()
         self.has_messages = Wakeup()
 
-    def put_nowait(self, message: Any) -> None:
-        self.append(message)
+    def put_nowait(self, message: dict[str, Any]) -> None:
+        self.append(message.get("text", message.get("bytes", message)))
         self.has_messages.wake()
 
     async def get(self) -> Any:
@@ -87,6 +98,7 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
         self._pacer = pacer
         self._batcher = batcher
         self._batched = b""
+        self._is_between_messages = False
         self._refused = refused
         self._on_input: Callable[[int], None] | None = None
         self._is_input_paused = False
@@ -97,28 +109,20 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
         messages = self._messages
         while not messages:
             await messages.has_messages.wait()
-        if messages[0]["type"] == "websocket.disconnect":
+        if isinstance(messages[0], dict):
             raise ClientGoneError
-        message = messages.popleft()
+        frame: Frame = messages.popleft()
         if self.read_paused and not messages:
             self.read_paused = False
             self._update_reading()
-        frame: Frame = message["text"] if "text" in message else message["bytes"]
         return frame
 
     async def send_frame(self, frame: Frame) -> None:
         if not self.writable.is_set():
             await self.writable.wait()
-        if self.disconnected or self.close_sent:
+        if self.disconnected or self.conn.state is not OPEN:
             raise ClientGoneError
-        try:
-            if isinstance(frame, str):
-                self.conn.send_text(frame.encode())
-            else:
-                self.conn.send_binary(frame)
-        except InvalidState:
-            raise ClientGoneError from None
-        self.transport.write(b"".join(self.conn.data_to_send()))
+        self.transport.write(write_whole_frame(frame))
 
     def watch_input(self, on_input: Callable[[int], None] | None) -> None:
         self._on_input = on_input
@@ -162,17 +166,33 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
             self._batched = b""
             self._parse(data)
 
+    @property
+    def _has_session(self) -> bool:
+        return self._on_input is None and self not in self._refused
+
     def _parse(self, data: bytes) -> None:
+        is_plain = self._is_between_messages and self.conn.state is OPEN and self._has_session
+        if is_plain and (frames := read_whole_frames(data, self.config.ws_max_size)):
+            self._queue_frames(frames)
+            return
         if self._on_input is not None:
             self._on_input(len(data))
         if not self._has_stopped_parsing:
             super().data_received(data)
+            self._is_between_messages = is_between_messages(self.conn)
             if self.close_sent or self in self._refused:
                 self._bound_input_while_closing()
-        has_session = self._on_input is None and self not in self._refused
-        if not has_session and len(data) > _MAX_UNPACED_READ_BYTES:
+        if not self._has_session and len(data) > _MAX_UNPACED_READ_BYTES:
             # Left alone, the loop would read megabytes from each such socket in every pass.
             self._wait_for_turn()
+
+    def _queue_frames(self, frames: list[Frame]) -> None:
+        messages = self._messages
+        if messages:  # The session is behind, so the client has to wait.
+            self.read_paused = True
+            self._update_reading()
+        messages.extend(frames)
+        messages.has_messages.wake()
 
     async def send(self, message: ASGISendEvent) -> None:
         await super().send(message)
@@ -231,14 +251,6 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
         self.frames = []
         super().connection_lost(exc)
 
-    def send_receive_event_to_app(self) -> None:
-        # uvicorn stops reading until each message has been taken, unless it believes that it has
-        # stopped already. A message that is awaited is about to be taken, so that is not needed.
-        keeps_reading = not self.read_paused and self._messages.has_messages.is_awaited
-        self.read_paused |= keeps_reading
-        super().send_receive_event_to_app()
-        self.read_paused &= not keeps_reading
-
     def handle_ping(self) -> None:
         if self.writable.is_set():
             super().handle_ping()
@@ -247,7 +259,7 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
             # buffer, so this takes the pong from the protocol and discards it.
             self.conn.data_to_send()
 
-    def handle_cont(self, event: frames.Frame) -> None:
+    def handle_cont(self, event: WireFrame) -> None:
         # uvicorn keeps a message's fragments in a list, and limits only their total size. Empty
         # fragments add nothing to that size, so their number needs a limit of its own.
         if len(self.frames) < _MAX_FRAGMENTS:

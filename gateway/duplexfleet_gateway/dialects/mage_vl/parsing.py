@@ -8,6 +8,7 @@ objects. msgspec leaves it as `Raw`, a view of the text, at the cost of one quic
 from typing import Literal, TypeVar
 
 import msgspec
+import pybase64
 from msgspec import Raw, Struct
 
 from duplexfleet import json
@@ -39,6 +40,7 @@ T = TypeVar("T")
 
 _NULL = Raw(b"null")
 _ABSENT = Raw()
+_QUOTE = ord('"')
 _NO_TEXT = (_NULL, Raw(b"false"), Raw(b"[]"), Raw(b"{}"))
 _MAX_LABEL_CHARS = 256
 _MAX_SIBLING_BYTES = 64 * KIB
@@ -154,6 +156,12 @@ def _payload_without(payload: Raw, key: str, value_bytes: int, field: str) -> by
 
 
 def _base64(raw: Raw, field: str) -> bytes:
+    text = memoryview(raw)
+    if text[0] == _QUOTE:
+        try:  # Most base64 has no escape, and so needs no reading as JSON.
+            return pybase64.b64decode(text[1:-1], validate=True)
+        except ValueError:
+            pass
     return from_base64(_read(raw, str, field, "a base64 string"), field)
 
 

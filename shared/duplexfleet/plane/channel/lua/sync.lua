@@ -41,7 +41,11 @@ end
 -- Returns false if a gateway's reservations have lapsed and others have filled a limit since.
 local function renew_capacity(id, session)
   if capacity_ms == 0 then return true end
-  if side == 'worker' then return keep_slot(process, id, terms_of(session), capacity_ms) end
+  if side == 'worker' then
+    -- A live gateway renews the reservations itself. On a cluster, its next renewal may be far off.
+    local keeps_reservations = is_cluster or not is_future(session.gateway_until)
+    return keep_slot(process, id, keeps_reservations and terms_of(session), capacity_ms)
+  end
   return session.worker_until == CLOSED_BY_SIDE or keep_reservations(id, terms_of(session), capacity_ms)
 end
 

@@ -16,11 +16,11 @@ local keep_reservations = control_update('keep_reservations', function(id, sessi
   return is_kept
 end)
 
--- The worker also extends reservations that are still live, so that a held session, which has no
--- gateway, goes on counting towards the limits.
+-- Given `session`, the worker also extends reservations that are still live, so that a held session,
+-- which has no gateway, goes on counting towards the limits.
 local keep_slot = control_update('keep_slot', function(worker_id, id, session, for_ms)
   renew_member(worker_slots_key(worker_id), id, now_ms + for_ms)
-  if is_unexpired(fleet_reservations_key(), id) then
+  if session and is_unexpired(fleet_reservations_key(), id) then
     for _, reservation in ipairs(reservations_of(session)) do renew_member(reservation.key, id, now_ms + for_ms) end
   end
   return true
