@@ -83,9 +83,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 # vLLM-Omni and moshi are test oracles. They run without their own dependencies.
 # vLLM-Omni's next release is pinned here, because constraints.txt can hold only one version.
+# Triton, which interprets and compiles the GPU kernel, is kept apart: torch would load it in every test.
 NEXT_OMNI := vllm-omni==0.32.0rc1
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable ".[all,dev]"
 	$(PIP) --no-deps --no-compile --upgrade --target $(VENV)/oracles moshi vllm-omni
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(VENV)/oracles/next $(NEXT_OMNI)
+	$(PIP) --no-deps --no-compile --upgrade --target $(VENV)/triton 'triton; sys_platform == "linux"'
 	@touch $@

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import NamedTuple
 
 from duplexfleet.process.settings import Settings
-from duplexfleet_bench import decoding, engine, load, lockstep, video
+from duplexfleet_bench import decoding, engine, gpu, kv_cache, load, lockstep, video
 from duplexfleet_bench.chaos import campaign
 from duplexfleet_bench.control import measure as control
 from duplexfleet_bench.crowd import measure as crowd
@@ -51,6 +51,8 @@ BENCHMARKS = {
     "crowd": Benchmark(crowd.run, crowd.CrowdBenchSettings),
     "decoding": Benchmark(decoding.run, decoding.DecodingBenchSettings),
     "engine": Benchmark(engine.run, engine.EngineBenchSettings, describe=engine.describe),
+    "gpu": Benchmark(gpu.run, gpu.GpuBenchSettings),
+    "kv-cache": Benchmark(kv_cache.run, kv_cache.KVCacheBenchSettings),
     "language": Benchmark(language.run, language.LanguageBenchSettings, ["voice"]),
     "load": Benchmark(load.run, load.LoadBenchSettings),
     "lockstep": Benchmark(lockstep.run, lockstep.LockstepBenchSettings, ["lockstep"]),

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from duplexfleet_bench.harness import Report
+from duplexfleet_bench.language.prose import paragraphs
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation
 from duplexfleet_workers.models.voice.llm.loading import load_decoder
@@ -72,14 +72,8 @@ def is_right(answer: str, accepted: str) -> bool:
 
 
 def _passages(tokenizer: Any, count: int) -> list[list[int]]:
-    """Evenly spaced paragraphs of prose from Python's language reference, which Python ships."""
-    paragraphs = dict.fromkeys(
-        " ".join(paragraph.split())
-        for text in topics.values()
-        for paragraph in text.split("\n\n")
-        if paragraph[:1].isalpha()
-    )
-    tokenized = tokenizer(list(paragraphs), add_special_tokens=False).input_ids
+    """Evenly spaced paragraphs."""
+    tokenized = tokenizer(paragraphs(), add_special_tokens=False).input_ids
     passages = [tokens[:_PASSAGE_TOKENS] for tokens in tokenized if len(tokens) >= _PASSAGE_TOKENS]
     return passages[:: max(len(passages) // count, 1)][:count]
 

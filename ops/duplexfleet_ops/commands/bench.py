@@ -20,7 +20,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "name",
         choices=BENCHMARKS,
         help="plane (echo sessions), chaos (calls, with faults), engine (lockstep, alone), "
-        "control (a cluster's shared keys), "
+        "control (a cluster's shared keys), gpu (engines at full size), kv-cache (its 8 bits), "
         "crowd (calls beside a crowd), decoding (files, alone), long (one long call), "
         "language (tokens a second), load (a fleet of yours), or a kind",
     )

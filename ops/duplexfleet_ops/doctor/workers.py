@@ -20,6 +20,10 @@ def check_workers(
         if pool.workers or pool.waiting_callers or pool.waiting_jobs:
             own = [worker for worker in workers if worker.status.kind == pool.kind]
             yield _pool(pool, own)
+    for worker in workers:
+        if failed := worker.status.details.failed_self_checks:
+            found = f"{worker.id} runs a slower path in place of: {', '.join(failed)}"
+            yield Finding("self-checks", "warn", found, "see the cause near the start of its log")
     for name, limit in limits.items():
         if limit == 0 and name != "max_waiting":
             fix = "set it to `none` with `duplexfleet limits`"

@@ -27,6 +27,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     lag_ms: int
     is_overloaded: bool
     down_stages: tuple[str, ...]
+    failed_self_checks: tuple[str, ...] = ()
 
 
 class TimelinePage(Struct, frozen=True):

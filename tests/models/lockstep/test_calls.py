@@ -17,7 +17,10 @@ from duplexfleet.lockstep import FLOAT_24K, FRAME_SAMPLES
 from duplexfleet.media.formats import PCM_16K
 from duplexfleet.process.tasks import running
 from duplexfleet_workers.lockstep import LockstepDriver
+from duplexfleet_workers.models.lockstep import scheduler
 from duplexfleet_workers.models.lockstep.engine import loading
+from duplexfleet_workers.models.lockstep.engine.datatypes import Sampling, SystemPrompt
+from duplexfleet_workers.models.lockstep.history import CallHistory
 from duplexfleet_workers.models.lockstep.model import LockstepModel
 from duplexfleet_workers.models.lockstep.queues import QUEUE_FRAMES
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_PERSONA
@@ -177,6 +180,24 @@ async def test_callers_share_ticks_and_a_silent_one_holds_up_nobody(model):
         outputs = await asyncio.gather(*(run_call(model, audio_event(noise(40))) for _ in range(3)))
     assert [len(frames_of(output)) for output in (silent.output, *outputs)] == [1, 40, 40, 40]
     assert max(sizes) == 3
+
+
+@pytest.mark.parametrize(("budget_s", "most_chunks"), [(0, 1), (600, 5)])
+async def test_prefill_takes_the_time_that_ticks_leave(model, monkeypatch, budget_s, most_chunks):
+    monkeypatch.setattr(scheduler, "_CYCLE_BUDGET_S", budget_s)
+    engine, steps = model.loaded.engine, []
+    async with call(model, **SEEDED) as talking:
+        await talking.settle(audio_event(noise(1)))
+        tick, prefill = engine.tick, engine.prefill
+        engine.tick = lambda frames: steps.append(" ") or tick(frames)
+        engine.prefill = lambda: steps.append("p") or prefill()
+        with blocked(engine, "tick") as is_ticking:
+            await talking.feed(audio_event(noise(20)))
+            await eventually(is_ticking.is_set)
+            prompt = SystemPrompt(None, (7,) * 300)
+            queues = model._scheduler.join(prompt, Sampling(), None, False, CallHistory(1))
+        await queues.wait_until(lambda: queues.is_row_ready)
+    assert max(map(len, "".join(steps).split())) == most_chunks
 
 
 async def test_an_update_primes_the_row_again_and_keeps_what_it_omits(model):

@@ -6,35 +6,15 @@ import pytest
 
 from duplexfleet_workers.models.lockstep.engine import bench
 from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
+from tests.support.bare_machine import run_module_with_only
 from tests.support.mimi_oracle import moshi_loaders
-
-# Runs the module where only these distributions, and what they depend on, seem to be installed.
-WITH_ONLY_TORCH = """
-import re, runpy, sys
-from importlib import metadata
-
-def canonical(name):
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-allowed = ["torch", "numpy", "safetensors"]
-for name in allowed:
-    needs = [need for need in metadata.requires(name) or () if ";" not in need]
-    allowed += {canonical(re.match(r"[\\w.-]+", need)[0]) for need in needs} - set(allowed)
-blocked = {"duplexfleet", "moshi"} | {
-    module
-    for module, owners in metadata.packages_distributions().items()
-    if not {canonical(owner) for owner in owners} & set(allowed)
-}
-sys.modules.update(dict.fromkeys(blocked - {"duplexfleet_workers", *sys.modules}))
-runpy.run_module("duplexfleet_workers.models.lockstep.engine.bench", run_name="__main__")
-"""
 
 
 def test_the_module_runs_with_only_torch_numpy_and_safetensors():
     command = [
         sys.executable,
         "-c",
-        WITH_ONLY_TORCH,
+        run_module_with_only(bench.__name__),
         "--device=cpu",
         "--rows=1,2",
         "--ticks=2",

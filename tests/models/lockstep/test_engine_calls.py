@@ -115,7 +115,7 @@ def test_a_cached_prompt_takes_one_chunk_and_changes_nothing(folder, engine):
 
 
 def test_the_cache_forgets_the_least_recently_used_prompt(engine):
-    first, second, third, fourth = (new_prompt(persona_tokens=300) for _ in range(4))
+    first, second, third, fourth = (new_prompt(persona_tokens=130) for _ in range(4))
     order = first, second, third, first, fourth, first, third, second
     hits = [begin(engine, 0, prompt) == 1 for prompt in order]
     assert hits == [False, False, False, True, False, True, True, False]

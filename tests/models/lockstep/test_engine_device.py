@@ -1,22 +1,26 @@
 """What a GPU needs of a tick, shown without one where that can be done."""
 
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from duplexfleet_workers.models.common.attention.plain import attend_plain
+from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.lockstep.engine import runner
 from duplexfleet_workers.models.lockstep.engine.depth import DepthTransformer
 from duplexfleet_workers.models.lockstep.engine.graphs import BatchShape, GraphBuckets
+from duplexfleet_workers.models.lockstep.engine.kv_cache import RingKVCache
 from duplexfleet_workers.models.lockstep.engine.layout import (
     PERSONAPLEX_7B,
     TINY,
     moshi_shapes,
     random_weights,
 )
-from duplexfleet_workers.models.lockstep.engine.loading import load_engine
+from duplexfleet_workers.models.lockstep.engine.loading import CacheOptions, load_engine
 from duplexfleet_workers.models.lockstep.engine.mimi.codec import (
     TINY_MIMI,
     Mimi,
@@ -25,7 +29,7 @@ from duplexfleet_workers.models.lockstep.engine.mimi.codec import (
 from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork
 from duplexfleet_workers.models.lockstep.engine.runner import TickRunner
 from duplexfleet_workers.models.lockstep.engine.sampling import Sampler
-from duplexfleet_workers.models.lockstep.engine.temporal import RingKVCache, TemporalTransformer
+from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
 from tests.support.moshi_calls import (
     CPU,
     NO_PROMPT,
@@ -35,10 +39,12 @@ from tests.support.moshi_calls import (
     engine_of,
     new_prompt,
     noise,
+    tick_each,
     tokens_of,
 )
 
 with_and_without_pinning = pytest.mark.parametrize("keep_persona", [False, True])
+in_each_format = pytest.mark.parametrize("kv_format", ["exact", "int8"])
 
 
 def run_among_other_rows(engine):
@@ -68,7 +74,8 @@ class DeviceRecorder(TorchDispatchMode):
 
 
 @with_and_without_pinning
-def test_a_full_width_tick_needs_no_value_and_no_tensor_from_the_host(keep_persona):
+@in_each_format
+def test_a_full_width_tick_needs_no_value_and_no_tensor_from_the_host(keep_persona, kv_format):
     """The meta device has no values, so reading one, or shaping by one, would raise."""
     meta, dtype = torch.device("meta"), torch.bfloat16
     full = PERSONAPLEX_7B
@@ -82,11 +89,13 @@ def test_a_full_width_tick_needs_no_value_and_no_tensor_from_the_host(keep_perso
 
     codec = Mimi(TINY_MIMI, random_mimi_weights(TINY_MIMI, 0), 40, meta, torch.float32)
     parts = (
-        TemporalTransformer(config, read),
-        RingKVCache(config, 40, meta, dtype),
+        TemporalTransformer(config, read, attend_plain),
+        RingKVCache(config, 40, meta, dtype, kv_format),
         DepthTransformer(config, read),
     )
-    step = TickRunner(MoshiNetwork(config, 40, *parts, Sampler(meta), codec), keep_persona)
+    step = TickRunner(
+        MoshiNetwork(config, 40, *parts, Sampler(meta), codec), keep_persona, SelfChecks()
+    )
     with DeviceRecorder() as devices:
         step.compute(BatchShape(rows=32, kv_length=1024))
     assert devices.seen == {"meta"}
@@ -98,11 +107,11 @@ def test_the_shapes_and_the_sampler_of_a_gpu_give_the_same_call(keep_persona, mo
     engine = engine_of("random-tiny", 9, keep_persona=keep_persona)
     buckets, used = GraphBuckets(9, TINY.context), set()
 
-    def run(needed):
-        used.add(batch_shape := buckets.covering(needed))
+    def run(batch_shape):
+        used.add(batch_shape)
         engine._runner.compute(batch_shape)
 
-    engine._runner._graphs = SimpleNamespace(run=run)
+    engine._runner._graphs = {shape: partial(run, shape) for shape in buckets.largest_first()}
     monkeypatch.setattr(Sampler, "make_sample_fn", Sampler.in_one_batch)
     assert_same(run_among_other_rows(engine), expected)
     assert (
@@ -125,9 +134,37 @@ def test_buckets_cover_every_tick_with_little_to_spare():
         assert 0 <= batch_shape.kv_length - needed.kv_length < 512
 
 
+def test_with_the_kernel_only_the_rows_need_buckets():
+    captured = GraphBuckets(64, 3000, by_length=False).largest_first()
+    assert captured == [BatchShape(rows, 3000) for rows in (*range(64, 0, -8), 4, 2, 1)]
+
+
+def replaying(run, shapes, _):
+    return {shape: partial(run, shape) for shape in shapes}
+
+
+def doing_nothing(_, shapes, __):
+    return dict.fromkeys(shapes, lambda: None)
+
+
+def failing(*_):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("capture", [replaying, doing_nothing, failing])
+def test_only_graphs_that_pass_their_check_are_used(capture, monkeypatch):
+    monkeypatch.setattr(runner, "capture_graphs", capture)
+    engine, checks = engine_of("random-tiny", 2), SelfChecks()
+    prompt, audio = new_prompt(), noise(4)
+    expected, first = call(engine, prompt, audio), call(engine, prompt, audio[:2])
+    assert checks.passes("graphs", engine._runner.use_graphs) == (capture is replaying)
+    assert bool(engine._runner._graphs) == (checks.failed == []) == (capture is replaying)
+    assert_same(first + tick_each(engine, 0, audio[2:]), expected)
+
+
 def test_positions_are_as_precise_after_a_year_as_at_the_start():
     config = replace(TINY, context=8)
-    temporal = TemporalTransformer(config, random_weights(config, 0, CPU))
+    temporal = TemporalTransformer(config, random_weights(config, 0, CPU), attend_plain)
     kv_cache = RingKVCache(config, 2, CPU, torch.float32)
     starts, active = torch.tensor([0, 400_000_000]), torch.tensor([True, True])
     inputs = torch.randint(2048, (30, 1, 17), generator=torch.Generator().manual_seed(0))
@@ -148,13 +185,16 @@ def test_bfloat16_stays_close_to_float32(keep_persona):
 
 @pytest.mark.gpu
 @with_and_without_pinning
-def test_graphs_give_the_same_call_as_eager_ticks(keep_persona):
-    eager, graphed = (
-        load_engine("random-tiny", torch.device("cuda"), torch.float32, 9, keep_persona)
-        for _ in range(2)
+@in_each_format
+def test_the_kernel_in_graphs_gives_the_same_call_as_plain_ticks(keep_persona, kv_format):
+    checks, options = SelfChecks(), (torch.float32, 9, keep_persona, CacheOptions(kv_format))
+    plain, graphed = (
+        load_engine("random-tiny", torch.device("cuda"), *options, checks) for _ in range(2)
     )
+    plain._network.temporal.attend = attend_plain
     graphed.warm_up()
-    assert_same(run_among_other_rows(graphed), run_among_other_rows(eager))
+    assert (checks.failed, set(checks.passed)) == ([], {"attention kernel", "tick graphs"})
+    assert_same(run_among_other_rows(graphed), run_among_other_rows(plain))
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
+from duplexfleet_workers.models.common.attention.plain import attend_plain
 from duplexfleet_workers.models.lockstep.engine.datatypes import load_voice
 from duplexfleet_workers.models.lockstep.engine.depth import DepthTransformer
 from duplexfleet_workers.models.lockstep.engine.layout import (
@@ -35,7 +36,7 @@ def test_every_tensor_of_the_full_size_models_is_accounted_for(config, billions)
     settings = config.context, config.temporal.heads, config.depth.heads
     assert settings == tuple(published[k] for k in ("context", "num_heads", "depformer_num_heads"))
 
-    TemporalTransformer(config, tensors.pop)
+    TemporalTransformer(config, tensors.pop, attend_plain)
     DepthTransformer(config, tensors.pop)
     assert tensors.keys() == shapes.keys() - moshi_shapes(MOSHI_7B).keys()
 

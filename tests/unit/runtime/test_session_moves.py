@@ -75,7 +75,7 @@ class Served:
         self.is_taking_over, self.is_reading = lease.is_takeover, True
         self.caught_up, self.stopping = asyncio.Event(), asyncio.Event()
         channel = Channel(self.endpoint)
-        migration = Migration(self, channel, asyncio.Event(), 0)
+        migration = Migration(self, channel, asyncio.Event(), 0, asyncio.Semaphore())
         probation = types.SimpleNamespace(run=lambda *_: self.caught_up.wait())
         self.loop = SessionLoop(self.model, channel, self, migration, probation, threads)
 

@@ -50,7 +50,7 @@ async def drive(model, steps):
         endpoint.on_peer_done(endpoint.writer.outbox.stored_seq)
 
     with ThreadPoolExecutor(2) as threads:
-        migration = Migration(handover, channel, asyncio.Event(), 0)
+        migration = Migration(handover, channel, asyncio.Event(), 0, asyncio.Semaphore())
         session_loop = asyncio.create_task(
             SessionLoop(model, channel, handover, migration, None, threads).run(asyncio.Event())
         )

@@ -34,6 +34,9 @@ class WorkerMetrics:
         self.slots = gauge("worker_slots", "Slots that this worker advertises")
         self.lag_s = gauge("worker_lag_seconds", "How far behind this worker's live sessions are")
         self.overloaded = gauge("worker_overloaded", "1 while it is too far behind for new callers")
+        self.failed_self_checks = gauge(
+            "worker_failed_self_checks", "Kernels and graphs that a slower path has replaced"
+        )
         self.moved = counter("moved_sessions", "Sessions that came from another worker")
         self._late = counter("late_frames", "Frames that were made after they were due")
         self._dropped = counter("dropped_frames", "Live frames or windows that were skipped")

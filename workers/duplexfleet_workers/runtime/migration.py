@@ -27,6 +27,9 @@ class Migration:
 
     It does not fail if Redis is away or no worker has room: it asks again until it is cancelled.
     A session that cannot move simply goes on here, until the drain's time is up.
+
+    It holds `handovers`, which all of a worker's sessions share, while its checkpoint for the move
+    is in Redis.
     """
 
     def __init__(
@@ -35,11 +38,13 @@ class Migration:
         channel: WorkerChannel,
         draining: asyncio.Event,
         response_wait_s: float,
+        handovers: asyncio.Semaphore,
     ) -> None:
         self._handover = handover
         self._checkpointer = channel.checkpointer
         self._draining = draining
         self._response_wait_s = response_wait_s
+        self._handovers = handovers
 
     async def move_on_drain(self, session: Session, adapter: Adapter) -> None:
         """Once the worker drains, find the session a successor.
@@ -55,7 +60,10 @@ class Migration:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._response_wait_s):
                     await session.wait_for_responses_to_end()
-            while not await self._appoint_and_wait(adapter):
+            while True:
+                async with self._handovers:
+                    if await self._appoint_and_wait(adapter):
+                        break
                 await asyncio.sleep(_POLL_S)
             # We get here only if a successor was appointed and did not take over.
         log.warning("session %s: no other worker could take it over", session.log_id)

@@ -30,3 +30,8 @@ class WorkerSettings(TracingSettings, PlaneSettings, MonitorSettings):
         ge=512 * KIB,
         description="output that may wait for one client before it pauses",
     )
+    max_handover_bytes: int = Field(
+        default=64 * MIB,
+        ge=1,
+        description="state that a drain may put into Redis at once for the sessions that it moves",
+    )

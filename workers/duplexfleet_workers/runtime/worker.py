@@ -94,6 +94,9 @@ class Worker:
         export_stage_health(monitor.registry, kind, model.stage_health)
         self._metrics.sessions.set_function(lambda: len(self._session_tasks))
         self._metrics.lag_s.set_function(lambda: self._overload.lag_s)
+        # A move's checkpoint can be large, so a drain stores only so many at a time.
+        handover_bytes = max(model.spec.handover_bytes, 1)
+        self._handovers = asyncio.Semaphore(max(settings.max_handover_bytes // handover_bytes, 1))
         link.set_slots(self._slots)
         link.renew_only_while(self._is_making_progress)
         thread.on_step = self._metrics.on_step
@@ -201,12 +204,14 @@ class Worker:
         elif self._details.is_overloaded and not is_overloaded:
             log.info("no longer overloaded")
         self._metrics.overloaded.set(is_overloaded)
+        self._metrics.failed_self_checks.set(len(self._model.failed_self_checks))
         self._details = details = replace(
             self._details,
             step_ms=self._metrics.recent_step_ms(),
             lag_ms=round(self._overload.lag_s * 1000),
             is_overloaded=is_overloaded,
             down_stages=tuple(stage.name for stage in self._model.stage_health if not stage.is_up),
+            failed_self_checks=tuple(self._model.failed_self_checks),
         )
         status = WorkerStatus(
             self._kind, spec.id, slots, accepting, details, spec.aliases, recovery_slots
@@ -225,7 +230,9 @@ class Worker:
     async def _serve_session(self, lease: Lease) -> None:
         async with self._link.attach(lease) as (channel, handover):
             response_wait_s = min(_RESPONSE_WAIT_S, self._settings.drain_timeout_s / 2)
-            migration = Migration(handover, channel, self._draining, response_wait_s)
+            migration = Migration(
+                handover, channel, self._draining, response_wait_s, self._handovers
+            )
             probation = Probation(handover, self._thread)
             session_loop = SessionLoop(
                 self._model, channel, handover, migration, probation, self._helper_threads

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -48,6 +48,7 @@ class ModelSpec:
     default_slots: int = 8
     step_timeout_s: float = 60.0
     max_lag_s: float = 10.0  # A worker that is further behind than this takes no new caller.
+    handover_bytes: int = 0  # What `Adapter.paused` adds to a checkpoint, if that is much.
 
 
 class Adapter(ABC):
@@ -119,6 +120,8 @@ class Model(ABC):
     settings_type: ClassVar[type[ModelSettings]] = ModelSettings
     spec: ModelSpec
     stage_health: tuple[StageHealth, ...] = ()  # Set while loading, and kept up to date after.
+    # The names of its fast paths that failed their check at warm-up, and so are not used.
+    failed_self_checks: Sequence[str] = ()
 
     def __init__(self, settings: ModelSettings, thread: ModelThread) -> None:
         """Load the weights. This runs on the model's thread, so it may block."""

@@ -19,6 +19,7 @@ class WorkerDetails(msgspec.Struct, frozen=True):
     is_overloaded: bool = False  # It takes no new caller unless it is empty.
     # Its model's stages that have stopped working. It then gets sessions only as a last resort.
     down_stages: tuple[str, ...] = ()
+    failed_self_checks: tuple[str, ...] = ()  # Kernels and graphs that a slower path has replaced.
 
 
 @dataclass(frozen=True)

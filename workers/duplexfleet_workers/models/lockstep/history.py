@@ -9,8 +9,8 @@ from duplexfleet.lockstep import FRAME_SAMPLES
 from duplexfleet.media import audio
 from duplexfleet.media.audio import NO_SAMPLES, Samples
 from duplexfleet.media.formats import PCM_24K
+from duplexfleet_workers.models.lockstep.engine.codec_replay import CODEC_REPLAY_FRAMES
 from duplexfleet_workers.models.lockstep.engine.datatypes import CallSnapshot, OutputFrame
-from duplexfleet_workers.models.lockstep.engine.prefill import CODEC_REPLAY_FRAMES
 
 # Tokens are stored in pages of this many frames, each a part of the checkpoint. Only the newest
 # page changes, so a checkpoint writes little however long the call is.

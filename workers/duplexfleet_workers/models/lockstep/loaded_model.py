@@ -2,12 +2,13 @@
 
 import secrets
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from duplexfleet.errors import Code, FleetError, SetupError, excerpt
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_workers.models.common import hub
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     Sampling,
     SystemPrompt,
@@ -21,9 +22,11 @@ from duplexfleet_workers.models.lockstep.engine.loading import (
     MOSHI_FILE,
     RANDOM_MODELS,
     VOICES_FILE,
+    CacheOptions,
     load_engine,
     random_voice,
 )
+from duplexfleet_workers.models.lockstep.engine.protocol import LockstepEngine
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_MODEL, LockstepSettings
 from duplexfleet_workers.models.lockstep.tokenizer import (
     PlaceholderTokenizer,
@@ -45,10 +48,11 @@ class LoadedModel:
     """The engine, the tokenizer and the voices, which all of a worker's calls share."""
 
     id: str
-    engine: Engine
+    engine: LockstepEngine
     tokenizer: Tokenizer
     voices: dict[str, VoicePrompt]
     settings: LockstepSettings
+    checks: SelfChecks = field(default_factory=SelfChecks)
 
     @property
     def description(self) -> str:
@@ -102,15 +106,18 @@ def load_model(settings: LockstepSettings) -> LoadedModel:
     device, dtype = hub.placement(settings)
     name = settings.model or DEFAULT_MODEL
     source = name if name in RANDOM_MODELS else hub.download(name, files=_FILES)
+    cache, checks = CacheOptions(settings.kv_cache, settings.context), SelfChecks()
     with hub.loading(name, device, dtype):
-        engine = load_engine(source, device, dtype, settings.slots, settings.keep_persona)
+        engine = load_engine(
+            source, device, dtype, settings.slots, settings.keep_persona, cache, checks
+        )
         if name in RANDOM_MODELS:
             voices = {v: random_voice(engine.width, n) for n, v in enumerate(_PUBLISHED_VOICES)}
-            model = LoadedModel(name, engine, PlaceholderTokenizer(), voices, settings)
+            model = LoadedModel(name, engine, PlaceholderTokenizer(), voices, settings, checks)
         else:
             tokenizer = SentencePieceTokenizer(Path(source, _TOKENIZER_FILE))
             voices = _read_voices(Path(source), engine)
-            model = LoadedModel(name, engine, tokenizer, voices, settings)
+            model = LoadedModel(name, engine, tokenizer, voices, settings, checks)
     try:
         model.prompt_for(model.complete(LockstepSetup()))
     except FleetError as error:

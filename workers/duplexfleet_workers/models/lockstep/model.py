@@ -27,6 +27,7 @@ class LockstepModel(Model):
         from duplexfleet_workers.models.lockstep.scheduler import Scheduler
 
         self.loaded = loaded = load_model(settings)
+        self.failed_self_checks = loaded.checks.failed
         loaded.engine.warm_up()
         self._scheduler = Scheduler(loaded.engine, thread, settings.max_tick_s)
         self.spec = ModelSpec(
@@ -40,6 +41,7 @@ class LockstepModel(Model):
             default_slots=loaded.engine.rows,
             step_timeout_s=10.0,
             max_lag_s=1.0,
+            handover_bytes=loaded.engine.codec_state_bytes,
         )
 
     @classmethod

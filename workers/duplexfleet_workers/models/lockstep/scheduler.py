@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from duplexfleet.lockstep import FRAME_S
 from duplexfleet.media.audio import Samples
 from duplexfleet_workers.models.common.thread_calls import ModelThreadCalls
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
@@ -15,7 +16,7 @@ from duplexfleet_workers.models.lockstep.engine.datatypes import (
     Sampling,
     SystemPrompt,
 )
-from duplexfleet_workers.models.lockstep.engine.engine import Engine
+from duplexfleet_workers.models.lockstep.engine.protocol import LockstepEngine
 from duplexfleet_workers.models.lockstep.history import CallHistory
 from duplexfleet_workers.models.lockstep.queues import CallQueues
 from duplexfleet_workers.sdk.batching import Batcher, ModelThread
@@ -25,6 +26,8 @@ _InputFrames = dict[int, Samples]  # By row.
 # While a live call has this many frames waiting, prefill is put off, for at most the gap below.
 _BEHIND_FRAMES = 4
 _MAX_PREFILL_GAP_S = 0.5
+# A tick and the prefill that follows it may take this long together, so no call falls behind.
+_CYCLE_BUDGET_S = 0.9 * FRAME_S
 _MAX_CONSECUTIVE_FAILURES = 3
 _TICK_AVERAGE_WEIGHT = 0.2  # Of the newest tick, in the moving average of their durations.
 # How long `is_overloaded` stays true after that average was last over the limit.
@@ -44,7 +47,7 @@ class Scheduler:
     good tick in between, `run` raises, so that the worker exits and is started afresh.
     """
 
-    def __init__(self, engine: Engine, thread: ModelThread, max_tick_s: float) -> None:
+    def __init__(self, engine: LockstepEngine, thread: ModelThread, max_tick_s: float) -> None:
         self._engine = engine
         self._max_tick_s = max_tick_s
         self._on_thread = ModelThreadCalls(thread, is_in_metrics=False).run
@@ -58,6 +61,7 @@ class Scheduler:
         self._row_changes: list[tuple[CallQueues, Callable[[], None]]] = []
         self._wake = asyncio.Event()
         self._average_tick_s = 0.0
+        self._chunk_s = 0.0  # How long the last chunk of prefill took.
         self._failures = 0
         self._ticked_at = self._prefilled_at = self._overloaded_at = -math.inf
 
@@ -116,11 +120,14 @@ class Scheduler:
         return self._engine.start(row, prompt, sampling, snapshot)
 
     def _should_prefill(self, ready: list[CallQueues]) -> bool:
-        """Alternate chunks of prefill with ticks, unless a live call is falling behind."""
-        if self._prefilled_at > self._ticked_at:
-            return False
-        is_behind = any(call.is_live and len(call.waiting) >= _BEHIND_FRAMES for call in ready)
-        return not is_behind or monotonic() - self._prefilled_at > _MAX_PREFILL_GAP_S
+        """After a tick, do one chunk, and as many more as fit in the cycle's budget.
+
+        While a live call is falling behind, do only one now and then.
+        """
+        now, is_first = monotonic(), self._prefilled_at <= self._ticked_at
+        if any(call.is_live and len(call.waiting) >= _BEHIND_FRAMES for call in ready):
+            return is_first and now - self._prefilled_at > _MAX_PREFILL_GAP_S
+        return is_first or now + self._chunk_s - self._ticked_at <= _CYCLE_BUDGET_S
 
     async def _tick(self, calls: list[CallQueues]) -> None:
         self._ticked_at = monotonic()
@@ -143,12 +150,17 @@ class Scheduler:
 
     async def _prefill(self) -> None:
         self._prefilled_at = monotonic()
-        call = self._calls[self._engine.next_prefill_row]
+        calls = self._calls.copy()  # A row may pass to another call while the chunk runs.
+        call = calls[self._engine.next_prefill_row]
         try:
-            finished_rows = await self._on_thread(self._engine.prefill)
-            call.is_row_ready = bool(finished_rows)
+            ready_rows = await self._on_thread(self._engine.prefill)
         except Exception as error:
             self._fail([call], error)
+            ready_rows = []
+        self._chunk_s = monotonic() - self._prefilled_at
+        for row in calls.keys() & ready_rows:
+            calls[row].is_row_ready = True
+            calls[row].notify()
         call.notify()
 
     async def _apply_row_change(self, call: CallQueues, change: Callable[[], None]) -> None:

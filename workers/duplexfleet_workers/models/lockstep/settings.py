@@ -1,5 +1,7 @@
 """The lockstep kind's flags."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from duplexfleet.limits import MAX_PROMPT_BYTES
@@ -24,6 +26,13 @@ class LockstepSettings(TorchSettings):
     )
     keep_persona: bool = Field(
         default=False, description="keep voice and persona in context for the whole call"
+    )
+    kv_cache: Literal["exact", "int8"] = Field(
+        default="exact",
+        description="int8 fits twice the calls, and rounds what they remember",
+    )
+    context: int | None = Field(
+        default=None, ge=16, description="80 ms frames that a call remembers; fewer fit more calls"
     )
     max_tick_s: float = Field(
         default=FRAME_S, gt=0, description="seconds per tick above which no further call is taken"

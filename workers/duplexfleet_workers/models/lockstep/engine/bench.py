@@ -148,9 +148,9 @@ def _time_ticks(
         their_tick = reference and stack.enter_context(reference.streaming(rows, Sampling()))
         for _ in range(_UNTIMED_TICKS + ticks):
             audio = 0.1 * random.standard_normal((rows, FRAME_SAMPLES), np.float32)
-            ours_ms.append(_time_ms(partial(engine.tick, dict(enumerate(audio)))))
+            ours_ms.append(time_ms(partial(engine.tick, dict(enumerate(audio)))))
             if their_tick:
-                theirs_ms.append(_time_ms(partial(their_tick, audio)))
+                theirs_ms.append(time_ms(partial(their_tick, audio)))
     ours = TimePercentiles.of(ours_ms[_UNTIMED_TICKS:])
     theirs = TimePercentiles.of(theirs_ms[_UNTIMED_TICKS:]) if theirs_ms else None
     speedup = round(theirs.median / ours.median, 2) if theirs else None
@@ -165,7 +165,7 @@ def _time_prefill(engine: Engine) -> dict[str, object]:
         for times_ms in (chunks_ms, cached_ms):
             engine.start(0, prompt, Sampling())
             while engine.has_prefill:
-                times_ms.append(_time_ms(engine.prefill))
+                times_ms.append(time_ms(engine.prefill))
     return {
         "positions": engine.prompt_positions(prompt),
         "slices": len(chunks_ms) // _PROMPTS,
@@ -174,7 +174,7 @@ def _time_prefill(engine: Engine) -> dict[str, object]:
     }
 
 
-def _time_ms(work: Callable[[], object]) -> float:
+def time_ms(work: Callable[[], object]) -> float:
     started_s = time.perf_counter()
     work()
     return (time.perf_counter() - started_s) * 1000

@@ -1,6 +1,7 @@
 """Many calls in one batch: a row each, advanced together one frame at a time."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
@@ -8,6 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.lockstep.engine.backfill import RECENT_FRAMES, Backfill
+from duplexfleet_workers.models.lockstep.engine.codec_replay import CodecReplay, replay_chunk
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     CallSnapshot,
     OutputFrame,
@@ -17,11 +21,23 @@ from duplexfleet_workers.models.lockstep.engine.datatypes import (
 from duplexfleet_workers.models.lockstep.engine.mimi.codec import FRAME_SAMPLES
 from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork, RowState
 from duplexfleet_workers.models.lockstep.engine.prefill import Prefill, prompt_positions
-from duplexfleet_workers.models.lockstep.engine.prefixes import CACHED_CONTEXTS, PrefixCache
+from duplexfleet_workers.models.lockstep.engine.prefixes import PrefixCache
 from duplexfleet_workers.models.lockstep.engine.runner import AUDIO, STEP_TOKENS, TickRunner
 from duplexfleet_workers.models.lockstep.engine.streams import PAD_TOKEN, SILENCE_CODES, TEXT
 
 _OLDEST_PREFILL_EVERY_CHUNKS = 4
+
+
+@dataclass
+class _StartingRow:
+    prefill: Prefill
+    replays_codec: bool
+    replay: CodecReplay | None = None  # Once the prefill is done, if any frames are to be replayed.
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Replays come last, because rows that wait for one another then share them."""
+        return self.replay is not None, self.prefill.positions_left
 
 
 class Engine:
@@ -30,21 +46,28 @@ class Engine:
     A row is started with `start`, made ready by calls of `prefill`, and then advanced by `tick`. A
     tick computes every row up to the highest that it is given, so start the lowest free one.
 
+    A call that has lost its worker is ready once its recent context has been read. Later calls of
+    `prefill` add the rest while it runs.
+
     Use it from one thread. Bad arguments raise `ValueError` and change nothing.
     """
 
-    def __init__(self, network: MoshiNetwork, is_personaplex: bool, keep_persona: bool) -> None:
+    def __init__(
+        self, network: MoshiNetwork, is_personaplex: bool, keep_persona: bool, checks: SelfChecks
+    ) -> None:
         context = network.config.context
         self.rows = network.rows
         self.width = network.config.temporal.width
         self.text_vocabulary = network.config.text_vocabulary
         self.history_frames = context + 1  # A step's input comes from the step before it.
         self.max_prompt_positions = context * 3 // 4
+        self.codec_state_bytes = network.codec.row_bytes
         self.is_personaplex = is_personaplex
         self._network = network
-        self._runner = TickRunner(network, keep_persona)
-        self._prefixes = PrefixCache(CACHED_CONTEXTS * context)
-        self._prefills: dict[int, Prefill] = {}
+        self._runner = TickRunner(network, keep_persona, checks)
+        self._prefixes = PrefixCache(context)
+        self._starting: dict[int, _StartingRow] = {}
+        self._backfills: dict[int, Backfill] = {}
         self._chunks = 0
         self._ready: dict[int, RowState] = {}  # The rows whose prefill is done.
         # Each row's latest state, kept after `stop`: it tells `start` how much cache to wipe.
@@ -53,14 +76,16 @@ class Engine:
 
     @property
     def has_prefill(self) -> bool:
-        return bool(self._prefills)
+        return bool(self._starting or self._backfills)
 
     @property
     def next_prefill_row(self) -> int:
         """The row with the least left to do, or now and then the oldest, so that none starves."""
+        if not self._starting:
+            return next(iter(self._backfills))
         if self._chunks % _OLDEST_PREFILL_EVERY_CHUNKS == _OLDEST_PREFILL_EVERY_CHUNKS - 1:
-            return next(iter(self._prefills))
-        return min(self._prefills, key=lambda row: self._prefills[row].positions_left)
+            return next(iter(self._starting))
+        return min(self._starting, key=lambda row: self._starting[row].rank)
 
     def prompt_positions(self, prompt: SystemPrompt) -> int:
         return prompt_positions(prompt)
@@ -90,7 +115,11 @@ class Engine:
             raise ValueError(
                 f"the prompt takes {positions} positions, and {self.max_prompt_positions} fit"
             )
-        prefill = Prefill(self._network, self._prefixes, row, prompt, sampling, snapshot)
+        # A drain brings the codec's state, and the last worker serves the call until it is ready.
+        is_after_crash = snapshot is not None and snapshot.codec is None
+        max_frames = RECENT_FRAMES if is_after_crash else None
+        network, prefixes = self._network, self._prefixes
+        prefill = Prefill(network, prefixes, row, prompt, sampling, snapshot, max_frames)
         if snapshot and snapshot.codec is not None:
             self._network.codec.restore(row, _read_codec_state(snapshot.codec))
         elif positions:
@@ -101,27 +130,31 @@ class Engine:
         if last := self._last_states.get(row):
             # The attention mask hides the previous call's values, but a NaN would get through it.
             # One more position is wiped, since a tick that failed may have written it.
-            self._network.kv_cache.prefix_view(row, last.position + 1).zero_()
-        self._prefills[row], self._last_states[row] = prefill, prefill.state
+            for view in self._network.kv_cache.prefix_views(row, last.position + 1):
+                view.zero_()
+        self._starting[row] = _StartingRow(prefill, replays_codec=is_after_crash)
+        self._last_states[row] = state = prefill.state
+        if snapshot and prefill.leaves_out_context:
+            self._backfills[row] = Backfill(network, prefixes, row, prompt, state, snapshot.tokens)
 
     @torch.inference_mode()
     def prefill(self) -> list[int]:
-        """Do one chunk of the next prefill, and return its row if that is now ready.
+        """Do one chunk of the next prefill, and return the rows that are now ready.
 
         If the chunk raises, its row is stopped and the others are unharmed.
         """
-        if not self._prefills:
+        if not self.has_prefill:
             return []
         row = self.next_prefill_row
         self._chunks += 1
         try:
-            if not self._prefills[row].advance():
-                return []
+            ready_rows = self._advance(row)
         except BaseException:
             self.stop(row)
             raise
-        self._ready[row] = self._prefills.pop(row).state
-        return [row]
+        for row in ready_rows:
+            self._ready[row] = self._starting.pop(row).prefill.state
+        return ready_rows
 
     @torch.inference_mode()
     def tick(self, frames: Mapping[int, NDArray[np.float32]]) -> dict[int, OutputFrame]:
@@ -145,16 +178,34 @@ class Engine:
             outputs[row] = OutputFrame(
                 tick_output[row, AUDIO].copy(), text_token, state.step_tokens.astype(np.int16)
             )
+            if backfill := self._backfills.get(row):
+                backfill.tokens.append(outputs[row].tokens)
         return outputs
 
     def stop(self, row: int) -> None:
-        self._prefills.pop(row, None)
+        self._starting.pop(row, None)
+        self._backfills.pop(row, None)
         self._ready.pop(row, None)
 
     def codec_state(self, row: int) -> bytes:
         """Export a ready row's codec state, for `CallSnapshot.codec`."""
         self._check_ready(row)
         return safetensors.torch.save(self._network.codec.export(row))
+
+    def _advance(self, row: int) -> list[int]:
+        if (starting := self._starting.get(row)) is None:
+            if self._backfills[row].advance():
+                del self._backfills[row]
+            return []
+        if starting.replay is not None:
+            replays = {r: each.replay for r, each in self._starting.items() if each.replay}
+            replay_chunk(self._network, replays)
+            return [r for r, replay in replays.items() if replay.is_done]
+        if not starting.prefill.advance():
+            return []
+        if starting.replays_codec:
+            starting.replay = starting.prefill.codec_replay()
+        return [] if starting.replay and not starting.replay.is_done else [row]
 
     def _check_ready(self, row: int) -> None:
         if row not in self._ready:

@@ -2,7 +2,7 @@
 
 import json  # Not `duplexfleet.json`: the engine runs with only torch, numpy and safetensors.
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from duplexfleet_workers.models.common.attention.choice import choose_attention
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.lockstep.engine.datatypes import VoicePrompt
 from duplexfleet_workers.models.lockstep.engine.depth import DepthTransformer
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
+from duplexfleet_workers.models.lockstep.engine.kv_cache import KVFormat, RingKVCache
 from duplexfleet_workers.models.lockstep.engine.layout import (
     PERSONAPLEX_7B,
     TINY,
@@ -31,10 +34,9 @@ from duplexfleet_workers.models.lockstep.engine.mimi.codec import (
     random_mimi_weights,
 )
 from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork
-from duplexfleet_workers.models.lockstep.engine.prefixes import CACHED_CONTEXTS
 from duplexfleet_workers.models.lockstep.engine.sampling import Sampler
 from duplexfleet_workers.models.lockstep.engine.streams import PROMPT_STEP_TOKENS
-from duplexfleet_workers.models.lockstep.engine.temporal import RingKVCache, TemporalTransformer
+from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
 
 RANDOM_MODELS = ("random-tiny", "random-7b")
 MOSHI_FILE = "model.safetensors"
@@ -46,6 +48,7 @@ CODEC_DTYPE = torch.float32  # As in both published servers.
 _CPU_ROWS = 16
 _MAX_PLANNED_ROWS = 128  # A small model would get thousands, and a graph for every eight.
 _GPU_WORKSPACE_BYTES = 3 * 2**30  # For activations, graphs and the libraries' own buffers.
+_OTHER_RINGS = 2  # The cache's spare row, and the prefix cache, which may be as large.
 _RANDOM_VOICE_POSITIONS = 50
 
 
@@ -60,15 +63,27 @@ class MoshiWeights:
     is_personaplex: bool
 
 
+@dataclass(frozen=True)
+class CacheOptions:
+    """What decides how much memory a call takes."""
+
+    kv_format: KVFormat = "exact"
+    context: int | None = None  # In positions, if it is to be shorter than the model's own.
+
+
 def load_engine(
     source: str,
     device: torch.device,
     dtype: torch.dtype,
     rows: int | None = None,
     keep_persona: bool = False,
+    cache: CacheOptions = CacheOptions(),
+    checks: SelfChecks | None = None,
 ) -> Engine:
     """Raises `ValueError` or `OSError`. Without `rows`, a GPU gets as many as its memory holds."""
-    return build_engine(open_weights(source, device), device, dtype, rows, keep_persona)
+    return build_engine(
+        open_weights(source, device), device, dtype, rows, keep_persona, cache, checks
+    )
 
 
 def open_weights(source: str, device: torch.device) -> MoshiWeights:
@@ -97,6 +112,8 @@ def build_engine(
     dtype: torch.dtype,
     rows: int | None = None,
     keep_persona: bool = False,
+    cache: CacheOptions = CacheOptions(),
+    checks: SelfChecks | None = None,
 ) -> Engine:
     if rows is not None and rows < 1:
         raise ValueError(f"an engine needs at least one row, not {rows}")
@@ -107,27 +124,36 @@ def build_engine(
     def codec_for(rows: int) -> Mimi:
         return Mimi(weights.mimi_config, weights.mimi_weights, rows, device, CODEC_DTYPE)
 
-    config = weights.config
+    if (cache.context or 0) > weights.config.context:
+        raise ValueError(f"--context is over the model's own {weights.config.context} frames")
+    config = replace(weights.config, context=cache.context or weights.config.context)
+    heads, width, checks = config.temporal.heads, config.temporal.width, checks or SelfChecks()
     try:
-        temporal = TemporalTransformer(config, read)
+        is_int8 = cache.kv_format == "int8"
+        attend = choose_attention(checks, device, dtype, heads, heads, width // heads, is_int8)
+        temporal = TemporalTransformer(config, read, attend)
         depth = DepthTransformer(config, read)
         sampler = Sampler(device)
         if device.type == "cuda":
-            rows = _plan_gpu_rows(config, codec_for, device, dtype, rows)
+            rows = _plan_gpu_rows(config, codec_for, device, dtype, cache.kv_format, rows)
         rows = rows or _CPU_ROWS
-        kv_cache = RingKVCache(config, rows, device, dtype)
+        kv_cache = RingKVCache(config, rows, device, dtype, cache.kv_format)
         network = MoshiNetwork(config, rows, temporal, kv_cache, depth, sampler, codec_for(rows))
     except torch.OutOfMemoryError as error:
         raise ValueError(f"the model does not fit in the memory of {device}") from error
-    return Engine(network, weights.is_personaplex, keep_persona)
+    return Engine(network, weights.is_personaplex, keep_persona, checks)
 
 
 def rows_that_fit(
-    config: MoshiConfig, dtype: torch.dtype, codec_row_bytes: int, free_bytes: int
+    config: MoshiConfig,
+    dtype: torch.dtype,
+    codec_row_bytes: int,
+    free_bytes: int,
+    kv_format: KVFormat = "exact",
 ) -> int:
     """Count the rows that fit in `free_bytes`, the memory that is left after the weights."""
-    ring_bytes = (config.context + 1) * RingKVCache.position_bytes(config, dtype)
-    spare_bytes = free_bytes - _GPU_WORKSPACE_BYTES - CACHED_CONTEXTS * ring_bytes
+    ring_bytes = (config.context + 1) * RingKVCache.position_bytes(config, dtype, kv_format)
+    spare_bytes = free_bytes - _GPU_WORKSPACE_BYTES - _OTHER_RINGS * ring_bytes
     return max(0, spare_bytes // (ring_bytes + codec_row_bytes))
 
 
@@ -142,16 +168,17 @@ def _plan_gpu_rows(
     codec_for: Callable[[int], Mimi],
     device: torch.device,
     dtype: torch.dtype,
+    kv_format: KVFormat,
     wanted: int | None,
 ) -> int:
     codec = codec_for(1)  # This stays alive during the measurement, so its weights count as used.
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(device)
-    fit = rows_that_fit(config, dtype, codec.row_bytes, free_bytes)
+    fit = rows_that_fit(config, dtype, codec.row_bytes, free_bytes, kv_format)
     if fit < (wanted or 1):
         raise ValueError(
             f"the {free_bytes / 2**30:.1f} GiB that the weights leave on {device} "
-            f"hold {fit} calls, not {wanted or 1}"
+            f"hold {fit} calls, not {wanted or 1}; see --kv-cache and --context"
         )
     return wanted or min(fit, _MAX_PLANNED_ROWS)
 

@@ -6,11 +6,12 @@ import torch
 
 from duplexfleet_workers.models.lockstep.engine.datatypes import Sampling
 from duplexfleet_workers.models.lockstep.engine.depth import DepthTransformer
+from duplexfleet_workers.models.lockstep.engine.kv_cache import RingKVCache
 from duplexfleet_workers.models.lockstep.engine.layout import MoshiConfig
 from duplexfleet_workers.models.lockstep.engine.mimi.codec import Mimi
 from duplexfleet_workers.models.lockstep.engine.sampling import Sampler
 from duplexfleet_workers.models.lockstep.engine.streams import Tokens
-from duplexfleet_workers.models.lockstep.engine.temporal import RingKVCache, TemporalTransformer
+from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
-from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from duplexfleet_workers.models.lockstep.engine.codec_replay import CodecReplay
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     STREAMS,
     CallSnapshot,
@@ -30,13 +30,9 @@ from duplexfleet_workers.models.lockstep.engine.streams import (
     prompt_inputs,
 )
 
-# After a crash, the codec's state is rebuilt by running at most this many last frames through it.
-CODEC_REPLAY_FRAMES = 25
-
-# A GPU reads this many positions in about the time that it takes to read the weights.
-_GPU_CHUNK_POSITIONS = 128
+# On a GPU, a smaller chunk would spend most of its time reading weights and launching kernels.
+_GPU_CHUNK_POSITIONS = 512
 _CPU_CHUNK_POSITIONS = 64
-_CODEC_CHUNK_FRAMES = 2
 # cuDNN's attention is left out: it stops to build a plan for every new length.
 _GPU_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -51,7 +47,7 @@ class Prefill:
 
     The constructor only checks the arguments, raising `ValueError`; `advance` does the work. A
     history that is too long to fit after the prompt loses its start, so a prefill never wraps
-    around the KV cache, which is a ring buffer.
+    around the KV cache, which is a ring buffer. With `max_frames`, no more of it than that is read.
     """
 
     def __init__(
@@ -62,6 +58,7 @@ class Prefill:
         prompt: SystemPrompt,
         sampling: Sampling,
         snapshot: CallSnapshot | None,
+        max_frames: int | None = None,
     ) -> None:
         self._network, self._prefixes, self._row, self._prompt = network, prefixes, row, prompt
         self._initial = initial_tokens(network.config.text_vocabulary)
@@ -73,14 +70,14 @@ class Prefill:
         self.state = RowState(sampling, prompt_positions(prompt), 0, snapshot.frames, self._initial)
 
         free_positions = network.config.context - self.state.prompt_positions
-        self._is_whole_history = len(snapshot.tokens) == snapshot.frames <= free_positions
+        kept_frames = min(free_positions, max_frames or free_positions)
+        self.leaves_out_context = kept_frames < min(free_positions, len(snapshot.tokens))
+        self._is_whole_history = len(snapshot.tokens) == snapshot.frames <= kept_frames
         # A step's input needs the step before it. So when the start of the history is lost, keep
         # one step more than fits, which serves only that purpose.
-        self._steps = snapshot.tokens[-free_positions - 1 :].astype(np.int64)
-        self._replays_codec = snapshot.codec is None
-        audio = np.empty(0) if snapshot.recent_audio is None else snapshot.recent_audio
-        self._input_audio = np.nan_to_num(audio, posinf=0, neginf=0).astype(np.float32)
-        self._chunks = self._run()
+        self._steps = snapshot.tokens[-kept_frames - 1 :].astype(np.int64)
+        self._recent_audio = snapshot.recent_audio
+        self._chunks: Iterator[None] = self._run()
 
     @property
     def positions_left(self) -> int:
@@ -99,6 +96,18 @@ class Prefill:
         self._network.synchronize()
         return is_done
 
+    def catch_up(self, later_steps: NDArray[np.int16]) -> None:
+        """After the last chunk: read, all at once, the steps that have followed the snapshot's."""
+        if len(later_steps):
+            steps = np.vstack([self.state.step_tokens, later_steps])
+            self._chunks = self._prefill_inputs(inputs_of(steps))
+            while not self.advance():
+                pass
+
+    def codec_replay(self) -> CodecReplay:
+        """After the last chunk: what rebuilds the codec's state, if the snapshot had none."""
+        return CodecReplay(self._recent_audio, output_codes_of(self._steps))
+
     def _run(self) -> Iterator[None]:
         """Do the whole prefill, yielding between chunks."""
         steps = self._steps
@@ -106,27 +115,26 @@ class Prefill:
         if self.state.prompt_positions:
             before_first = self._last_prompt_step((yield from self._prefill_prompt()))
         if self._is_whole_history:
-            steps = np.vstack([before_first, steps])
+            steps = self._steps = np.vstack([before_first, steps])
         self.state.step_tokens = steps[-1]
         if len(steps) > 1:
             if self.state.prompt_positions:
                 yield
             yield from self._prefill_inputs(inputs_of(steps))
-        if self._replays_codec:
-            yield from self._replay_codec(output_codes_of(steps))
 
     def _prefill_prompt(self) -> Generator[None, None, Tensor]:
         """Read the prompt, or copy it from the cache. Return the output at its last position."""
-        view = self._network.kv_cache.prefix_view(self._row, self.state.prompt_positions)
+        views = self._network.kv_cache.prefix_views(self._row, self.state.prompt_positions)
         if prefix := self._prefixes.get(self._prompt):
-            view.copy_(prefix.keys_and_values)
+            for view, cached in zip(views, prefix.cached, strict=True):
+                view.copy_(cached)
             self.state.position = prefix.positions
             return prefix.hidden
         voice = self._prompt.voice
         hidden = yield from self._prefill_inputs(
             self._prompt_inputs, voice.embeddings if voice else None
         )
-        self._prefixes.add_copy(self._prompt, Prefix(view, hidden))
+        self._prefixes.add_copy(self._prompt, Prefix(views, hidden))
         return hidden
 
     def _prefill_inputs(
@@ -163,21 +171,6 @@ class Prefill:
         sampled = self._network.depth.sample(hidden, sample_fn, codebooks=1)
         step_tokens[: AGENT + 1] = sampled[0].tolist()
         return step_tokens
-
-    def _replay_codec(self, output_codes: Tokens) -> Iterator[None]:
-        """Rebuild the codec's state from the call's last input audio and output codes."""
-        codec, device, rows = self._network.codec, self._network.device, self._row + 1
-        active = torch.arange(rows, device=device) == self._row
-        input_audio = self._input_audio.reshape(-1, FRAME_SAMPLES)[-CODEC_REPLAY_FRAMES:]
-        for index, (audio, codes) in enumerate(
-            zip_longest(input_audio, output_codes[-CODEC_REPLAY_FRAMES:])
-        ):
-            if index % _CODEC_CHUNK_FRAMES == 0:
-                yield
-            if audio is not None:
-                codec.encode(torch.from_numpy(audio).to(device).repeat(rows, 1), active)
-            if codes is not None:
-                codec.decode(torch.from_numpy(codes).to(device).repeat(rows, 1), active)
 
 
 def _check_prompt(prompt: SystemPrompt, inputs: Tokens, initial: Tokens, width: int) -> None:

@@ -6,16 +6,14 @@ from torch import Tensor
 
 from duplexfleet_workers.models.lockstep.engine.datatypes import SystemPrompt
 
-CACHED_CONTEXTS = 2  # The cache may take as much memory as this many rows do.
-
 
 class Prefix(NamedTuple):
-    keys_and_values: Tensor  # [layer, key or value, head, position, channel]
+    cached: list[Tensor]  # As from `RingKVCache.prefix_views`.
     hidden: Tensor  # [1, width] Each call samples its own first tokens from this.
 
     @property
     def positions(self) -> int:
-        return self.keys_and_values.shape[3]
+        return self.cached[0].shape[3]
 
 
 class PrefixCache:
@@ -39,4 +37,4 @@ class PrefixCache:
         room = self._max_positions - prefix.positions
         while sum(kept.positions for kept in self._prefixes.values()) > room:
             del self._prefixes[next(iter(self._prefixes))]
-        self._prefixes[prompt] = Prefix(prefix.keys_and_values.clone(), prefix.hidden)
+        self._prefixes[prompt] = Prefix([each.clone() for each in prefix.cached], prefix.hidden)

@@ -1,13 +1,16 @@
 """One tick on the device: one copy in, the codec and both transformers, and one copy out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from duplexfleet_workers.models.common.attention.plain import attend_plain
+from duplexfleet_workers.models.common.graphs import capture_graphs
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.lockstep.engine.datatypes import STREAMS
-from duplexfleet_workers.models.lockstep.engine.graphs import BatchShape, GraphBuckets, TickGraphs
+from duplexfleet_workers.models.lockstep.engine.graphs import BatchShape, GraphBuckets
 from duplexfleet_workers.models.lockstep.engine.mimi.codec import CODEBOOK_ENTRIES, FRAME_SAMPLES
 from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork, RowState
 from duplexfleet_workers.models.lockstep.engine.sampling import (
@@ -18,6 +21,7 @@ from duplexfleet_workers.models.lockstep.engine.streams import (
     AGENT,
     CALLER,
     IS_DELAYED,
+    PAD_TOKEN,
     SAMPLED_STREAMS,
     initial_tokens,
 )
@@ -34,8 +38,8 @@ _SAMPLING = slice(_POSITION.stop, _POSITION.stop + SAMPLED_STREAMS * SAMPLING_FI
 class TickRunner:
     """Owns a tick's input and output buffers, and on CUDA the graphs that compute between them."""
 
-    def __init__(self, network: MoshiNetwork, keep_persona: bool) -> None:
-        self._network, self._keep_persona = network, keep_persona
+    def __init__(self, network: MoshiNetwork, keep_persona: bool, checks: SelfChecks) -> None:
+        self._network, self._keep_persona, self._checks = network, keep_persona, checks
         rows, device = network.rows, network.device
         self._input = torch.zeros((rows, _SAMPLING.stop), dtype=torch.float64, device=device)
         self._output = torch.zeros((rows, STEP_TOKENS.stop), dtype=torch.float32, device=device)
@@ -45,17 +49,38 @@ class TickRunner:
         )
         self._initial = torch.tensor(initial_tokens(network.config.text_vocabulary), device=device)
         self._is_delayed = torch.tensor(IS_DELAYED, device=device)
-        self._graphs: TickGraphs | None = None
+        is_plain = network.temporal.attend is attend_plain
+        self._buckets = GraphBuckets(rows, network.config.context, by_length=is_plain)
+        self._graphs: dict[BatchShape, Callable[[], None]] = {}
 
     def warm_up(self) -> None:
         """Run with every row inactive, which changes none of them."""
-        network = self._network
         self._input.zero_()
-        if network.device.type != "cuda":
+        if self._network.device.type != "cuda":
             self.compute(BatchShape(rows=1, kv_length=1))
-        elif self._graphs is None:
-            buckets = GraphBuckets(network.rows, network.config.context)
-            self._graphs = TickGraphs(self.compute, buckets, network.device)
+        elif not self._graphs:
+            self._checks.passes("tick graphs", self.use_graphs)
+
+    def use_graphs(self) -> None:
+        """Capture them, and keep them if each computes what a plain tick does. Otherwise raise."""
+        device = self._network.device
+        graphs = capture_graphs(self.compute, self._buckets.largest_first(), device)
+        # This input is not the one of the capture, so a graph that had kept a value would differ.
+        generator = torch.Generator(device).manual_seed(0)
+        self._input[:, AUDIO].normal_(0, 0.1, generator=generator)
+        self._input[:, STEP_TOKENS].random_(PAD_TOKEN + 1, generator=generator)
+        self._input[:, _POSITION.start + 1] = 2
+        for batch_shape, replay in graphs.items():
+            output = self._output[: batch_shape.rows]
+            self.compute(batch_shape)
+            expected = output.clone()
+            output.zero_()
+            replay()
+            # Rounding may break a tie between two tokens differently, which changes that one row.
+            is_same = torch.isclose(output, expected, rtol=0, atol=1e-3).all(dim=1)
+            if 2 * int(is_same.sum()) < batch_shape.rows:
+                raise ValueError(f"the graph for {batch_shape} differs from a plain tick")
+        self._graphs = graphs
 
     def run(
         self, states: Mapping[int, RowState], audio: Mapping[int, NDArray[np.float32]]
@@ -77,7 +102,10 @@ class TickRunner:
         kv_length = min(filled, self._network.config.context)
         batch_shape = BatchShape(max(states) + 1, kv_length)
         self._input.copy_(self._host_input, non_blocking=True)
-        (self._graphs.run if self._graphs else self.compute)(batch_shape)
+        if self._graphs:
+            self._graphs[self._buckets.covering(batch_shape)]()
+        else:
+            self.compute(batch_shape)
         self._host_output.copy_(self._output, non_blocking=True)
         self._network.synchronize()
         return self._host_output.numpy()

@@ -1,9 +1,11 @@
-"""The large transformer, which reads one position for each frame, and its KV cache."""
+"""The large transformer, which reads one position for each frame."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
+from duplexfleet_workers.models.common.attention.cache import DecodeAttention, PrefixQuery
+from duplexfleet_workers.models.lockstep.engine.kv_cache import RingKVCache
 from duplexfleet_workers.models.lockstep.engine.layers import MoshiLayer, normalize
 from duplexfleet_workers.models.lockstep.engine.layout import MoshiConfig, ReadTensor
 from duplexfleet_workers.models.lockstep.engine.mimi.codec import CODEBOOKS
@@ -18,7 +20,8 @@ class TemporalTransformer:
     that the weights leave.
     """
 
-    def __init__(self, config: MoshiConfig, read: ReadTensor) -> None:
+    def __init__(self, config: MoshiConfig, read: ReadTensor, attend: DecodeAttention) -> None:
+        self.attend = attend
         tables = [read("text_emb.weight"), *(read(f"emb.{i}.weight") for i in range(2 * CODEBOOKS))]
         self._table = torch.cat(tables)
         self.device, self.dtype = self._table.device, self._table.dtype
@@ -51,73 +54,59 @@ class TemporalTransformer:
 
     def step(
         self,
-        kv_cache: "RingKVCache",
+        kv_cache: RingKVCache,
         inputs: Tensor,
         positions: Tensor,
         pinned: Tensor | None,
         active: Tensor,
         kv_length: int,
     ) -> Tensor:
-        """Read one input in each of the first rows, attending to `kv_length` cache entries.
+        """Read one input in each of the first rows, none of which is longer than `kv_length`.
 
         A row's first `pinned` entries, which hold its prompt, are never overwritten: only the rest
         is a ring.
         """
         rows = torch.arange(len(inputs), device=self.device)
-        kv_indices = torch.arange(kv_length, device=self.device)
-        mask = self._attention_mask(kv_indices, positions)[:, None, None]
+        lengths = torch.where(active, (positions + 1).clamp(max=self._context), 0)
         rotations = self._rotations(positions)
         if pinned is None:
             indices = positions % self._context
         else:
             indices = pinned + (positions - pinned) % (self._context - pinned)
-            is_pinned = (kv_indices < pinned[:, None])[:, None, None]
             # In a long call, pinned keys would come to lie further back than any that the model was
             # trained on. Against them, the query's position stops at the context's end.
             clamped_rotations = self._rotations(positions.clamp(max=self._context - 1))[:, :1]
         indices = torch.where(active, indices, kv_cache.scratch_index)
         x = self.embed(inputs)
-        for layer, layer_cache, by_index in zip(
-            self._layers, kv_cache.layers, kv_cache.by_index, strict=True
-        ):
+        for number, layer in enumerate(self._layers):
             projected = layer.project(x)
             rotated = _apply_rope(projected, rotations)
-            by_index[rows, indices] = rotated[:, 1:]
-            query = rotated[:, 0, :, None]
-            keys, values = layer_cache[:, : len(x), :, :kv_length]
-            if pinned is None:
-                attended = scaled_dot_product_attention(query, keys, values, mask)
-            else:
+            kv_cache.write(number, rows, indices, rotated[:, 1:])
+            prefix = None
+            if pinned is not None:
                 unrotated_query = projected[:, : x.shape[1]]
-                clamped_query = _apply_rope(unrotated_query, clamped_rotations).transpose(1, 2)
-                both = torch.cat([query, clamped_query], dim=2) @ keys.mT  # One pass over the keys.
-                scores = torch.where(is_pinned, both[:, :, 1:], both[:, :, :1]).float()
-                weights = torch.add(mask, scores, alpha=keys.shape[-1] ** -0.5).softmax(dim=-1)
-                attended = weights.to(self.dtype) @ values
+                prefix = PrefixQuery(_apply_rope(unrotated_query, clamped_rotations)[:, 0], pinned)
+            attended = self.attend(
+                rotated[:, 0], kv_cache.layers[number], lengths, reach=kv_length, prefix=prefix
+            )
             layer.add_residuals(x, attended)
         return normalize(x, self._out_scale)
 
-    def prefill(self, kv_cache: "RingKVCache", row: int, start: int, embeddings: Tensor) -> Tensor:
+    def prefill(self, kv_cache: RingKVCache, row: int, start: int, embeddings: Tensor) -> Tensor:
         """Read several positions of one row, without wrapping. Return the last one's output."""
         end = start + len(embeddings)
         kv_indices = torch.arange(end, device=self.device)
-        mask = self._attention_mask(kv_indices, kv_indices[start:])
+        mask = torch.where(kv_indices <= kv_indices[start:, None], 0.0, -torch.inf).to(self.dtype)
         rotations = self._rotations(kv_indices[start:])
         x = embeddings.clone()
-        for layer, layer_cache, by_index in zip(
-            self._layers, kv_cache.layers, kv_cache.by_index, strict=True
-        ):
+        for number, layer in enumerate(self._layers):
             rotated = _apply_rope(layer.project(x), rotations)
-            by_index[row, start:end] = rotated[:, 1:]
-            keys, values = layer_cache[:, row : row + 1, :, :end]
+            kv_cache.write(number, row, slice(start, end), rotated[:, 1:])
+            keys, values = kv_cache.layers[number].read(slice(row, row + 1), end, self.dtype)
             queries = rotated[None, :, 0].transpose(1, 2)
             attended = scaled_dot_product_attention(queries, keys, values, mask)
             layer.add_residuals(x, attended.transpose(1, 2))
         return normalize(x[-1:], self._out_scale)
-
-    def _attention_mask(self, indices: Tensor, positions: Tensor) -> Tensor:
-        """Return [token, cache index], which hides the entries that are not filled yet."""
-        return torch.where(indices <= positions[:, None], 0.0, -torch.inf).to(self.dtype)
 
     def _rotations(self, positions: Tensor) -> Tensor:
         """Return RoPE's factors, as complex [token, query or key or value, 1, channel pair].
@@ -127,31 +116,6 @@ class TemporalTransformer:
         """
         angles = positions[:, None, None, None] * self._radians_per_position
         return torch.complex(angles.cos().float(), angles.sin().float())
-
-
-class RingKVCache:
-    """Keys and values as [layer, key or value, row, head, index, channel].
-
-    When a row's context is full, each new position overwrites its oldest.
-    """
-
-    def __init__(self, config: MoshiConfig, rows: int, device: torch.device, dtype: torch.dtype):
-        stack = config.temporal
-        # A tick writes to every row of its batch. Inactive rows write here, where nothing reads.
-        self.scratch_index = config.context
-        shape = (stack.layers, 2, rows, stack.heads, config.context + 1, stack.width // stack.heads)
-        self.tensor = torch.zeros(shape, device=device, dtype=dtype)
-        self.layers = self.tensor.unbind()
-        # Each is [row, index, key or value, head, channel].
-        self.by_index = self.tensor.permute(0, 2, 4, 1, 3, 5).unbind()
-
-    @staticmethod
-    def position_bytes(config: MoshiConfig, dtype: torch.dtype) -> int:
-        return config.temporal.layers * 2 * config.temporal.width * dtype.itemsize
-
-    def prefix_view(self, row: int, length: int) -> Tensor:
-        """Return a writable view of a row's first `length` entries."""
-        return self.tensor[:, :, row, :, :length]
 
 
 def _apply_rope(projected: Tensor, rotations: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""`bench gpu`. It needs only torch, triton, numpy, safetensors and transformers."""
