@@ -49,7 +49,7 @@ def gives_the_same_calls_over_a_wrap(keep_persona, kv_format):
         temporal = engine._network.temporal
         temporal.attend = attend or temporal.attend
         begin(engine, 0, NO_PROMPT)
-        begin(engine, 1, new_prompt(voice_positions=7))
+        begin(engine, 1, new_prompt(voice_positions=6))
         rows_by_tick = itertools.cycle([(0, 1), (1,)])
         return [engine.tick(dict.fromkeys(next(rows_by_tick), frame))[1] for frame in noise(12)]
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from duplexfleet_workers.models.lockstep.engine.codec_replay import CODEC_REPLAY_FRAMES
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     CallSnapshot,
     Sampling,
     SystemPrompt,
 )
 from duplexfleet_workers.models.lockstep.engine.loading import random_voice
-from duplexfleet_workers.models.lockstep.engine.prefill import CODEC_REPLAY_FRAMES
 from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
 from tests.support.moshi_calls import (
     NO_PROMPT,

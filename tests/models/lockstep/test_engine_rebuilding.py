@@ -19,7 +19,7 @@ from tests.support.moshi_calls import (
 )
 
 PROMPT = new_prompt()
-PROMPT_POSITIONS = 26
+PROMPT_POSITIONS = 27
 
 
 @pytest.fixture(autouse=True)

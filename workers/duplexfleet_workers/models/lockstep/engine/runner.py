@@ -55,8 +55,8 @@ class TickRunner:
 
     def warm_up(self) -> None:
         """Run with every row inactive, which changes none of them."""
-        self._input.zero_()
         if self._network.device.type != "cuda":
+            self._input.zero_()
             self.compute(BatchShape(rows=1, kv_length=1))
         elif not self._graphs:
             self._checks.passes("tick graphs", self.use_graphs)
@@ -64,6 +64,7 @@ class TickRunner:
     def use_graphs(self) -> None:
         """Capture them, and keep them if each computes what a plain tick does. Otherwise raise."""
         device = self._network.device
+        self._input.zero_()
         graphs = capture_graphs(self.compute, self._buckets.largest_first(), device)
         # This input is not the one of the capture, so a graph that had kept a value would differ.
         generator = torch.Generator(device).manual_seed(0)
