@@ -7,12 +7,17 @@ import signal
 
 import httpx
 
+from duplexfleet_workers.api import Model
 from duplexfleet_workers.models.echo.model import EchoAdapter, EchoModel
 from tests.support.counting import counting
 from tests.support.processes import PLAIN_HTTP
 
 
-class Unproven(EchoModel):
+class OwnEcho(EchoModel):
+    check = Model.check  # The built-in one refuses any --adapter.
+
+
+class Unproven(OwnEcho):
     failed_self_checks = ("attention kernel", "tick graphs")
 
 
@@ -32,7 +37,7 @@ class CountedAdapter(EchoAdapter):
         self.handing_over.pop()
 
 
-class Large(EchoModel):
+class Large(OwnEcho):
     spec = dataclasses.replace(EchoModel.spec, handover_bytes=1000)
 
     async def open(self, session):

@@ -136,10 +136,13 @@ def _time_ticks(
     random = np.random.default_rng(0)
     frames = engine.history_frames if context == "full" else 0
     known_tokens = min(CODEBOOK_ENTRIES, engine.text_vocabulary)
+    # With a codec's state, a snapshot counts as a drain's, and so fills the whole context.
+    engine.start(0, SystemPrompt(None, ()), Sampling())
+    engine.prefill()
+    codec_state = engine.codec_state(0)
     for row in range(rows):
-        snapshot = CallSnapshot(
-            random.integers(known_tokens, size=(frames, STREAMS), dtype=np.int16), frames
-        )
+        tokens = random.integers(known_tokens, size=(frames, STREAMS), dtype=np.int16)
+        snapshot = CallSnapshot(tokens, frames, codec_state)
         engine.start(row, SystemPrompt(None, ()), Sampling(text_seed=row, audio_seed=row), snapshot)
     while engine.has_prefill:
         engine.prefill()
