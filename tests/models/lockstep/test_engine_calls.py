@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from duplexfleet_workers.models.lockstep.engine.codec_replay import CODEC_REPLAY_FRAMES
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     CallSnapshot,
     Sampling,
     SystemPrompt,
 )
 from duplexfleet_workers.models.lockstep.engine.loading import random_voice
-from duplexfleet_workers.models.lockstep.engine.prefill import CODEC_REPLAY_FRAMES
 from duplexfleet_workers.models.lockstep.engine.temporal import TemporalTransformer
 from tests.support.moshi_calls import (
     NO_PROMPT,
@@ -115,7 +115,7 @@ def test_a_cached_prompt_takes_one_chunk_and_changes_nothing(folder, engine):
 
 
 def test_the_cache_forgets_the_least_recently_used_prompt(engine):
-    first, second, third, fourth = (new_prompt(persona_tokens=300) for _ in range(4))
+    first, second, third, fourth = (new_prompt(persona_tokens=130) for _ in range(4))
     order = first, second, third, first, fourth, first, third, second
     hits = [begin(engine, 0, prompt) == 1 for prompt in order]
     assert hits == [False, False, False, True, False, True, True, False]
