@@ -1,4 +1,4 @@
-"""Draw `docs/benchmarks.png` from the JSON reports of `bench plane --beside peer` and `bench long`.
+"""Draw the docs' plots from the JSON reports of `bench plane --beside peer` or `bench long`.
 
 It needs matplotlib: python -m duplexfleet_bench.plot REPORT.json... -o docs/benchmarks.png
 """
@@ -36,6 +36,7 @@ def draw_plane(cpu: Axes, delay: Axes, reports: list[Report]) -> None:
     cpu.set(title="CPU for one echoed frame", xlabel="Sessions", ylabel="µs", ylim=0)
     delay.set(title="Round trip: p50, and p99 dotted", xlabel="Sessions", ylabel="ms", yscale="log")
     delay.yaxis.set_major_formatter("{x:g}")
+    cpu.legend()
 
 
 def draw_long_calls(memory: Axes, delay: Axes, reports: list[Report]) -> None:
@@ -48,6 +49,7 @@ def draw_long_calls(memory: Axes, delay: Axes, reports: list[Report]) -> None:
     scales = {"xlabel": "Tenth of a long call", "ylabel": "Over the first tenth", "ylim": (0, 2)}
     memory.set(title="The worker's memory", **scales)
     delay.set(title="Latency, p50", **scales)
+    memory.legend(loc="lower left")
 
 
 def main() -> None:
@@ -56,15 +58,21 @@ def main() -> None:
     parser.add_argument("-o", dest="picture", required=True)
     given = parser.parse_args()
     reports = [json.loads(path.read_bytes()) for path in given.reports]
-    figure, (plane, long_calls) = pyplot.subplots(2, 2, figsize=(10, 7), layout="constrained")
-    draw_plane(plane[0], plane[1], [report for report in reports if "peer" in report])
-    draw_long_calls(
-        long_calls[0], long_calls[1], [report for report in reports if "stretches" in report]
+    rows = {
+        draw: own
+        for draw, field in ((draw_plane, "peer"), (draw_long_calls, "stretches"))
+        if (own := [report for report in reports if field in report])
+    }
+    if not rows:
+        parser.error("no report is of `bench plane --beside peer` or of `bench long`")
+    size_inches = 10, 3.5 * len(rows)
+    figure, grid = pyplot.subplots(
+        len(rows), 2, figsize=size_inches, layout="constrained", squeeze=False
     )
-    for axes in (*plane, *long_calls):
-        axes.grid(alpha=0.3)
-    plane[0].legend()
-    long_calls[0].legend(loc="lower left")
+    for (left, right), (draw, own) in zip(grid, rows.items(), strict=True):
+        draw(left, right, own)
+        left.grid(alpha=0.3)
+        right.grid(alpha=0.3)
     figure.savefig(given.picture, dpi=100)
 
 
