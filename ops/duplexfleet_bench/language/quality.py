@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from duplexfleet_bench.harness import Report
 from duplexfleet_workers.models.common import hub
-from duplexfleet_workers.models.common.text.decoder import Decoder, Generation
+from duplexfleet_workers.models.common.text.decoder import Generation, TextDecoder
 from duplexfleet_workers.models.voice.llm.loading import load_decoder
 from duplexfleet_workers.models.voice.loading import llm_name
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -103,7 +103,7 @@ class _Scorer:
         return token
 
 
-def _losses(decoder: Decoder, passages: Sequence[list[int]]) -> Any:
+def _losses(decoder: TextDecoder, passages: Sequence[list[int]]) -> Any:
     """Each passage's mean negative log-likelihood, through the steps that serve callers."""
     scorers = [_Scorer(passage[_UNSCORED_TOKENS:]) for passage in passages]
     jobs = [
@@ -114,7 +114,7 @@ def _losses(decoder: Decoder, passages: Sequence[list[int]]) -> Any:
     return np.array([np.mean(scorer.losses) for scorer in scorers])
 
 
-def _generate(decoder: Decoder, jobs: Sequence[Generation]) -> list[list[int]]:
+def _generate(decoder: TextDecoder, jobs: Sequence[Generation]) -> list[list[int]]:
     written: dict[Generation, list[int]] = {job: [] for job in jobs}
     unfinished = list(jobs)
     while batch := unfinished[:_BATCH]:

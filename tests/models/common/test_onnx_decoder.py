@@ -112,7 +112,7 @@ def test_each_architecture_gives_nearly_the_logits_of_float32(
 )
 def test_float32_and_what_has_no_graph_stay_exact(tmp_path, family, options, is_quantised):
     stock, decoder = save(tmp_path, family, **options), load(tmp_path, is_quantised)
-    assert isinstance(decoder._network, TorchNetwork)
+    assert isinstance(decoder.network, TorchNetwork)
     expected = stock(torch.tensor([[5, 6, 1, 2, 3]])).logits[0, -4:]
     torch.testing.assert_close(logits_of(decoder, [5, 6]), expected, atol=1e-4, rtol=0)
 

@@ -10,6 +10,7 @@ import shutil
 
 from duplexfleet.errors import SetupError
 from duplexfleet_workers.models.common.checks import require_extra
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.vision.backend import VisionBackend
 from duplexfleet_workers.models.vision.settings import VisionSettings
 from duplexfleet_workers.sdk.batching import ModelThread
@@ -43,7 +44,9 @@ class VisionModel(Model):
         else:
             from duplexfleet_workers.models.vision.loading import load_backend
 
-            self._backend = load_backend(settings, thread, self._decoders)
+            checks = SelfChecks()
+            self.failed_self_checks = checks.failed
+            self._backend = load_backend(settings, thread, self._decoders, checks)
         self.spec = ModelSpec(
             id=self._backend.model_id,
             description=self._backend.description,

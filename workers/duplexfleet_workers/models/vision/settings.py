@@ -20,6 +20,14 @@ class VisionSettings(TorchSettings, DecoderSettings):
         default=1.0, gt=0, le=240, description="frames taken per second of a clip"
     )
     max_new_tokens: int = Field(default=128, ge=1, le=4096, description="longest answer")
+    context_tokens: int = Field(
+        default=32_768, ge=128, description="on a GPU, the longest prompt and answer together"
+    )
+    kv_cache_gb: float | None = Field(
+        default=None,
+        gt=0,
+        description="GPU memory for the language model's cache; by default, from what is free",
+    )
     video_backend: Literal["frames", "codec"] = Field(
         default="frames", description="how Mage-VL reads a clip"
     )

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplexfleet_workers.models.common.text.decoder import Decoder, PromptPart
+from duplexfleet_workers.models.common.text.decoder import PromptPart, TextDecoder
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 
 Pixels = NDArray[np.uint8]  # [side, side, RGB]
@@ -18,7 +18,7 @@ HALF_PIXEL_RANGE = 127.5  # The encoder takes values from -1 to 1.
 
 
 class SmolVLMNetwork:
-    """Owns SmolVLM2's weights: the picture encoder, and the language model inside a `Decoder`.
+    """Owns SmolVLM2's weights: the picture encoder, and the language model inside a decoder.
 
     It prepares frames and prompts itself, because transformers' processor needs torchvision and
     splits each frame into tiles.
@@ -27,7 +27,7 @@ class SmolVLMNetwork:
     def __init__(
         self,
         encoder: FrameEncoder,
-        decoder: Decoder,
+        decoder: TextDecoder,
         vocabulary: Vocabulary,
         device: torch.device,
         size_px: int,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from duplexfleet.errors import SetupError
 from duplexfleet_workers.models.common.checks import plug_in_class
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.voice.cascade import Cascade
 from duplexfleet_workers.models.voice.guarded import (
     GuardedRecognizer,
@@ -52,8 +53,10 @@ def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
     # The servers come first, so that a wrong address is found before a long download.
     asr_server, llm_server, tts_server = (Endpoint(s) if s.url else None for s in (asr, llm, tts))
     vad = SileroVad(settings.vad_model)
-    recognizer = GuardedRecognizer(_recognizer(settings, asr_server, thread), asr, asr_server)
-    unguarded, is_llm_quantised = _reply_model(settings, llm_server, thread)
+    checks = SelfChecks()
+    # Recognition is loaded first, because the language model's cache follows from what is left.
+    recognizer = GuardedRecognizer(_recognizer(settings, asr_server, thread, checks), asr, asr_server)
+    unguarded, is_llm_quantised, cache_slots = _reply_model(settings, llm_server, thread, checks)
     language = GuardedReplyModel(unguarded, llm, llm_server)
     guards = [recognizer.guard, language.guard]
     reply_model: ReplyModel = language
@@ -80,6 +83,8 @@ def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
         tuple(guards),
         aliases,
         is_llm_quantised,
+        llm_cache_slots=cache_slots,
+        failed_self_checks=checks.failed,
     )
 
 
@@ -111,7 +116,7 @@ def _plug_in(stage: StageSettings) -> Any:
 
 
 def _recognizer(
-    settings: VoiceSettings, server: Endpoint | None, thread: ModelThread
+    settings: VoiceSettings, server: Endpoint | None, thread: ModelThread, checks: SelfChecks
 ) -> Recognizer:
     if settings.asr_adapter:
         plug_in: Recognizer = _plug_in(settings.stage("asr"))
@@ -121,6 +126,7 @@ def _recognizer(
     from duplexfleet_workers.models.common import hub
     from duplexfleet_workers.models.voice.stt.whisper import WhisperRecognizer
     from duplexfleet_workers.models.voice.stt.whisper_onnx import OnnxWhisper
+    from duplexfleet_workers.models.voice.stt.whisper_pool import preallocate_on_gpu
     from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 
     device, dtype = hub.placement(settings)
@@ -133,18 +139,20 @@ def _recognizer(
     folder = hub.download(name, "--asr-model")
     is_quantised = hub.is_quantised(settings)
     with hub.loading(name, device, dtype, is_quantised):
-        network = OnnxWhisper(folder) if is_quantised else TorchWhisper(folder, device, dtype)
-        return WhisperRecognizer(network, thread)
+        if is_quantised:
+            return WhisperRecognizer(OnnxWhisper(folder), thread)
+        network = TorchWhisper(folder, device, dtype)
+        return WhisperRecognizer(network, thread, preallocate_on_gpu(network, checks))
 
 
 def _reply_model(
-    settings: VoiceSettings, server: Endpoint | None, thread: ModelThread
-) -> tuple[ReplyModel, bool]:
-    """The model, and whether this worker runs it in 8 bits."""
+    settings: VoiceSettings, server: Endpoint | None, thread: ModelThread, checks: SelfChecks
+) -> tuple[ReplyModel, bool, int | None]:
+    """The model, whether this worker runs it in 8 bits, and its preallocated cache's slots."""
     if settings.adapter:
-        return _plug_in(settings.stage("llm")), False
+        return _plug_in(settings.stage("llm")), False, None
     if server:
-        return RemoteLlm(server, settings.context_tokens), False
+        return RemoteLlm(server, settings.context_tokens), False, None
     from duplexfleet_workers.models.common import hub
     from duplexfleet_workers.models.voice.llm.loading import has_8_bit_form
     from duplexfleet_workers.models.voice.llm.local import LocalLlm
@@ -164,8 +172,10 @@ def _reply_model(
         with hub.fetching(name, "--model"):
             is_quantised = has_8_bit_form(folder, settings.trust_remote_code)
     with hub.loading(name, device, dtype, is_quantised):
-        model_type = LocalLlm if is_chat_model else OmniModel
-        return model_type(name, folder, device, dtype, settings, thread), is_quantised
+        if not is_chat_model:
+            return OmniModel(name, folder, device, dtype, settings, thread), False, None
+        llm = LocalLlm(name, folder, device, dtype, settings, thread, checks)
+        return llm, is_quantised, llm.cache_slots
 
 
 def _synthesizer(

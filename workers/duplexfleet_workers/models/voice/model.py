@@ -30,6 +30,7 @@ class VoiceModel(Model):
 
         self.stages = load_stages(settings, thread)
         self.stage_health = tuple(guard.health for guard in self.stages.guards)
+        self.failed_self_checks = self.stages.failed_self_checks
         self.spec = ModelSpec(
             id=self.stages.id,
             description=self.stages.reply_model.description,
@@ -39,7 +40,7 @@ class VoiceModel(Model):
             voices=self.stages.reply_model.voices,
             aliases=(TRANSCRIBE, SPEAK) if self.stages.speech else (TRANSCRIBE,),
             default_slots=default_slots(
-                settings, device_type(settings), self.stages.is_llm_quantised
+                settings, device_type(settings), self.stages.is_llm_quantised, self.stages.llm_cache_slots
             ),
             max_lag_s=5.0,
         )
@@ -76,9 +77,10 @@ class VoiceModel(Model):
         return adapter_type(session, self.stages, session.opening_setup)
 
 
-def default_slots(settings: VoiceSettings, device_type: str, is_llm_quantised: bool) -> int:
+def default_slots(settings: VoiceSettings, device_type: str, is_llm_quantised: bool, llm_cache_slots: int | None = None) -> int:
     if device_type != "cpu":
-        return _GPU_SLOTS
+        # With a slot for each, no caller's history has to be read twice.
+        return min(llm_cache_slots, _ALL_REMOTE_SLOTS) if llm_cache_slots else _GPU_SLOTS
     # These leave some room below what `bench voice --measure conversations` finds on two cores.
     # The language model is the largest part of the work, and takes twice as long outside 8 bits.
     if settings.stage("llm").is_built_in:

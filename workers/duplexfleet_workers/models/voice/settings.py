@@ -157,6 +157,11 @@ class VoiceSettings(TorchSettings):
     context_tokens: int = Field(
         default=4096, ge=128, description="prompt and answer together; 16384 for a model on a GPU"
     )
+    kv_cache_gb: float | None = Field(
+        default=None,
+        gt=0,
+        description="GPU memory for the language model's cache; by default, from what is free",
+    )
     max_new_tokens: int = Field(default=512, ge=1, le=4096, description="longest answer")
 
     def stage(self, prefix: StagePrefix) -> StageSettings:

@@ -40,6 +40,8 @@ class Stages:
     voice_aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_llm_quantised: bool = False
     open_responses: set[OpenResponse] = dataclasses.field(default_factory=set)
+    llm_cache_slots: int | None = None  # Of a language model whose cache is preallocated.
+    failed_self_checks: list[str] = dataclasses.field(default_factory=list)
 
     def count_guess(self, is_kept: bool) -> None:
         for guard in self.guards:

@@ -5,11 +5,13 @@ slice of the prompt of the row after them. The weights are read once for all of 
 attention needs to know which token belongs to which row.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -18,9 +20,29 @@ from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 ATTENTION_NAME = "duplexfleet_rows"
 
 
+class Packing(Protocol):
+    """Where each token of one pass belongs. It is built once and read by every layer."""
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Store one layer's new keys and values, and let each token attend to its own sequence.
+
+        The inputs are [1, head, token, channel], and the result is [token, head, channel].
+        """
+
+
+def without_cudnn_attention() -> AbstractContextManager[object]:
+    """On some GPUs torch tries cuDNN first, which stops to build a plan for every new shape."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    context: AbstractContextManager[object] = sdpa_kernel(backends)
+    return context
+
+
 @dataclass(frozen=True)
 class TokenPacking:
-    """Where each token of one step belongs. It is built once and read by every layer."""
+    """The packing of a step over a cache that grows with the batch."""
 
     cache: BatchKVCache
     rows: Tensor
@@ -42,6 +64,37 @@ class TokenPacking:
         )
         return cls(cache, rows, positions, decode_mask, prefill_mask)
 
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = self.cache.store[layer]
+        keys[self.rows, :, self.positions] = key[0].transpose(0, 1)
+        values[self.rows, :, self.positions] = value[0].transpose(0, 1)
+        queries = query[0].transpose(0, 1)  # [token, head, channel]
+        count, kv_heads, channels = len(self.decode_mask), keys.shape[1], keys.shape[3]
+        attended = []
+        # Query heads that share a key head are reshaped into several queries of that one head.
+        # The usual way, repeating the keys and values for each query head, would copy the cache.
+        if count:
+            reach = self.decode_mask.shape[-1]
+            grouped = scaled_dot_product_attention(
+                queries[:count].reshape(count, kv_heads, -1, channels),
+                keys[:count, :, :reach],
+                values[:count, :, :reach],
+                self.decode_mask,
+                scale=scale,
+            )
+            attended.append(grouped.reshape(count, -1, channels))
+        if len(self.prefill_mask):
+            reach = self.prefill_mask.shape[-1]
+            prompt = scaled_dot_product_attention(
+                query[:, :, count:].reshape(1, kv_heads, -1, channels),
+                keys[count : count + 1, :, :reach],
+                values[count : count + 1, :, :reach],
+                self.prefill_mask.repeat(queries.shape[1] // kv_heads, 1),
+                scale=scale,
+            )
+            attended.append(prompt.reshape(queries.shape[1], -1, channels).transpose(0, 1))
+        return torch.cat(attended)
+
 
 def _attend(
     layer: Any,
@@ -50,40 +103,11 @@ def _attend(
     value: Tensor,
     _mask: None,
     *,
-    packing: TokenPacking,
+    packing: Packing,
     scaling: float,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Store one layer's new keys and values, and let each token attend to its own row."""
-    keys, values = packing.cache.store[layer.layer_idx]
-    keys[packing.rows, :, packing.positions] = key[0].transpose(0, 1)
-    values[packing.rows, :, packing.positions] = value[0].transpose(0, 1)
-    queries = query[0].transpose(0, 1)  # [token, head, channel]
-    count, kv_heads, channels = len(packing.decode_mask), keys.shape[1], keys.shape[3]
-    attended = []
-    # Query heads that share a key head are reshaped into several queries of that one head. The
-    # usual way, repeating the keys and values for each query head, would copy the cache.
-    if count:
-        reach = packing.decode_mask.shape[-1]
-        grouped = scaled_dot_product_attention(
-            queries[:count].reshape(count, kv_heads, -1, channels),
-            keys[:count, :, :reach],
-            values[:count, :, :reach],
-            packing.decode_mask,
-            scale=scaling,
-        )
-        attended.append(grouped.reshape(count, -1, channels))
-    if len(packing.prefill_mask):
-        reach = packing.prefill_mask.shape[-1]
-        prompt = scaled_dot_product_attention(
-            query[:, :, count:].reshape(1, kv_heads, -1, channels),
-            keys[count : count + 1, :, :reach],
-            values[count : count + 1, :, :reach],
-            packing.prefill_mask.repeat(queries.shape[1] // kv_heads, 1),
-            scale=scaling,
-        )
-        attended.append(prompt.reshape(queries.shape[1], -1, channels).transpose(0, 1))
-    return torch.cat(attended)[None], None
+    return packing.attend(layer.layer_idx, query, key, value, scaling)[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attend)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from duplexfleet_workers.models.common.text.decoder import Decoder
+from duplexfleet_workers.models.common.text.decoder import Decoder, TextDecoder
 from duplexfleet_workers.models.common.text.network import TextNetwork
 from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 
 
-def decoder_for(model: Any, body: Any, network: TextNetwork | None = None) -> Decoder:
+def decoder_for(model: Any, body: Any, network: TextNetwork | None = None) -> TextDecoder:
     """A decoder that stops where `model.generate` would.
 
     `body` is the model's language model. It runs on torch, unless a `network` was made from it.

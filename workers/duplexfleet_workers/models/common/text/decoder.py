@@ -1,8 +1,10 @@
 """Decoding of many sequences in one continuous batch."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +23,8 @@ class PromptCache:
     """The keys and values of a session's last generation, so that the next reads only what is new.
 
     The session owns it. The decoder empties it when a job starts, and fills it when the job leaves.
+    A decoder with a preallocated cache keeps the keys and values there instead, and empties
+    `tokens` if it has to evict them.
     """
 
     tokens: Sequence[int] = ()
@@ -44,6 +48,8 @@ class Generation:
     max_new_tokens: int
     prompt_cache: PromptCache | None = None  # Only for a prompt of token ids.
     choose: Chooser | None = None  # Without one, the likeliest token is taken.
+    # The keys and values must end up in `prompt_cache` itself, because it is going to be copied.
+    exports_cache: bool = False
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -59,7 +65,9 @@ class Generation:
 
 
 @dataclass(eq=False)
-class _DecoderRow:
+class DecoderRow:
+    """A job that has joined the batch."""
+
     job: Generation
     unread_prompt: Tensor
     length: int = 0  # Positions of the cache that are filled.
@@ -74,12 +82,24 @@ class _DecoderRow:
         """
         return self.length + len(self.unread_prompt) + 1
 
+    @property
+    def cached_ids(self) -> list[int]:
+        return [*self.job.prompt_ids, *self.tokens][: self.length]
 
-class Decoder:
+
+class NextToken(NamedTuple):
+    """What a step found for one row. `logits` may be left out if `token` is the job's choice."""
+
+    row: DecoderRow
+    token: int | Exception
+    logits: Tensor | None
+
+
+class TextDecoder(ABC):
     """Generates tokens for many jobs in one batch, which they join and leave between steps.
 
-    It owns the language model `network` and the cache of keys and values. Call it from the model's
-    thread only.
+    It owns the language model `network`, and a subclass owns the cache of keys and values. Call it
+    from the model's thread only.
 
     Each step prefills (reads) one slice of the shortest unread prompt, beside the other rows' next
     tokens. So a long prompt stops neither the answers in progress nor the short questions that
@@ -89,16 +109,17 @@ class Decoder:
     failure in a step without a prompt has no known cause, and ends every job.
     """
 
+    slots: int | None = None  # How many jobs it can run at once, if there is a limit. Others wait.
+
     def __init__(
         self, network: TextNetwork, stop_tokens: Collection[int], slice_tokens: int
     ) -> None:
         self.context_tokens = network.context_tokens
         self.vocabulary_size = network.vocabulary_size
-        self._network = network
-        self._stop_tokens = frozenset(stop_tokens)
-        self._slice_tokens = slice_tokens
-        self._cache = network.new_cache()
-        self._rows: list[_DecoderRow] = []  # In the cache's order.
+        self.network = network
+        self.stop_tokens = frozenset(stop_tokens)
+        self.slice_tokens = slice_tokens
+        self._rows: list[DecoderRow] = []
 
     @torch.inference_mode()
     def step(self, jobs: Sequence[Generation]) -> list[Outcome]:
@@ -109,35 +130,99 @@ class Decoder:
         self._keep_only(jobs)
         outcomes = self._grow_cache()
         unread = {row.job: len(row.unread_prompt) for row in self._rows}
-        unread |= {
-            job: job.prompt_tokens - _cached_token_count(job) for job in jobs if job not in unread
-        }
+        if len(self._rows) != self.slots:
+            joining = (job for job in jobs if job not in unread)
+            unread |= {job: job.prompt_tokens - _cached_token_count(job) for job in joining}
         past_prefill = {row.job for row in self._rows if row.tokens} | outcomes.keys()
-        prefill_job = min(
-            (j for j in jobs if j not in past_prefill), key=unread.__getitem__, default=None
-        )
+        waiting = (job for job in jobs if job in unread and job not in past_prefill)
+        prefill_job = min(waiting, key=unread.__getitem__, default=None)
         try:
-            logits = self._forward(self._row_for(prefill_job) if prefill_job else None)
+            next_tokens = self._forward(self._row_for(prefill_job) if prefill_job else None)
         except Exception as error:
             # A prompt is the likeliest cause, through bad input or too little memory, so only its
             # job fails. The other rows have not advanced, and repeat this step at the next call.
             outcomes |= dict.fromkeys([prefill_job] if prefill_job else jobs, error)
-            logits = None
-        if logits is not None:
-            for index, likeliest in enumerate(logits.argmax(-1).tolist()):
-                row = self._rows[index]
-                outcomes[row.job] = self._advance(row, logits[index], likeliest)
+            next_tokens = []
+        for next_token in next_tokens:
+            outcomes[next_token.row.job] = self._advance(*next_token)
         results = [outcomes.get(job, ([], False)) for job in jobs]
         self._keep_only([job for job, r in zip(jobs, results, strict=True) if _is_unfinished(r)])
         return results
 
     def embed(self, prompt: Sequence[PromptPart]) -> Tensor:
         return torch.cat(
-            [part if isinstance(part, Tensor) else self._network.embed(part) for part in prompt]
+            [part if isinstance(part, Tensor) else self.network.embed(part) for part in prompt]
         )
+
+    @abstractmethod
+    def copy_of(self, cache: PromptCache) -> PromptCache:
+        """Copy what a job with `exports_cache` left, for another session. This blocks."""
+
+    @abstractmethod
+    def _add_cache_row(self, row: DecoderRow) -> None:
+        """Make room for a row that is joining, and put its `length` cached positions there."""
+
+    @abstractmethod
+    def _forward(self, prefilling: DecoderRow | None) -> list[NextToken]:
+        """Read the other rows' last tokens and a slice of `prefilling`, or else raise.
+
+        The result has each row whose prompt is now wholly read.
+        """
+
+    @abstractmethod
+    def _keep_only(self, jobs: Collection[Generation]) -> None:
+        """Remove the other jobs' rows, and fill their prompt caches."""
 
     def _grow_cache(self) -> dict[Generation, Outcome]:
         """Make room for each row's next token. Return the jobs that failed for lack of memory."""
+        return {}
+
+    def _advance(self, row: DecoderRow, found: int | Exception, logits: Tensor | None) -> Outcome:
+        if isinstance(found, Exception):
+            return found
+        try:
+            token = row.job.choose(logits) if row.job.choose and logits is not None else found
+        except Exception as error:
+            return error
+        if token is None or token in self.stop_tokens:
+            return [], True
+        row.tokens.append(token)
+        return [token], len(row.tokens) >= row.job.max_new_tokens
+
+    def _row_for(self, job: Generation) -> DecoderRow:
+        if row := next((row for row in self._rows if row.job is job), None):
+            return row
+        if not job.prompt_tokens or job.max_tokens > self.context_tokens:
+            raise ValueError(f"{job.max_tokens} tokens do not fit {self.context_tokens}")
+        cached_tokens = _cached_token_count(job)
+        unread = [job.prompt_ids[cached_tokens:]] if cached_tokens else job.prompt
+        row = DecoderRow(job, self.embed(unread), cached_tokens)
+        self._add_cache_row(row)
+        if prompt_cache := job.prompt_cache:
+            prompt_cache.tokens, prompt_cache.keys_and_values = (), None
+            prompt_cache.reused_tokens = cached_tokens
+        self._rows.append(row)
+        return row
+
+
+class Decoder(TextDecoder):
+    """A decoder whose cache grows and shrinks with the batch, so that it holds no spare memory.
+
+    It serves a CPU, and is the plain path on a GPU. Its rows are kept in the cache's order.
+    """
+
+    def __init__(
+        self, network: TextNetwork, stop_tokens: Collection[int], slice_tokens: int
+    ) -> None:
+        super().__init__(network, stop_tokens, slice_tokens)
+        self._cache = network.new_cache()
+
+    def copy_of(self, cache: PromptCache) -> PromptCache:
+        if cache.keys_and_values is None:
+            return PromptCache()
+        return PromptCache(cache.tokens, cache.keys_and_values[..., : len(cache.tokens), :].clone())
+
+    def _grow_cache(self) -> dict[Generation, Outcome]:
         full = [row.job for row in self._rows if row.needed_positions > self._cache.positions]
         try:
             if full:
@@ -147,32 +232,8 @@ class Decoder:
             return dict.fromkeys(full, error)
         return {}
 
-    def _advance(self, row: _DecoderRow, logits: Tensor, likeliest: int) -> Outcome:
-        try:
-            token = row.job.choose(logits) if row.job.choose else likeliest
-        except Exception as error:
-            return error
-        if token is None or token in self._stop_tokens:
-            return [], True
-        row.tokens.append(token)
-        return [token], len(row.tokens) >= row.job.max_new_tokens
-
-    def _row_for(self, job: Generation) -> _DecoderRow:
-        if row := next((row for row in self._rows if row.job is job), None):
-            return row
-        if not job.prompt_tokens or job.max_tokens > self.context_tokens:
-            raise ValueError(f"{job.max_tokens} tokens do not fit {self.context_tokens}")
-        cached_tokens = _cached_token_count(job)
-        unread = [job.prompt_ids[cached_tokens:]] if cached_tokens else job.prompt
-        row = _DecoderRow(job, self.embed(unread), cached_tokens)
-        self._add_cache_row(row, job.prompt_cache.keys_and_values if job.prompt_cache else None)
-        if prompt_cache := job.prompt_cache:
-            prompt_cache.tokens, prompt_cache.keys_and_values = (), None
-            prompt_cache.reused_tokens = cached_tokens
-        self._rows.append(row)
-        return row
-
-    def _add_cache_row(self, row: _DecoderRow, cached: Tensor | None) -> None:
+    def _add_cache_row(self, row: DecoderRow) -> None:
+        cached = row.job.prompt_cache.keys_and_values if row.job.prompt_cache else None
         if cached is None:
             self._fit_cache([*self._rows, row])
         elif self._rows or cached.shape[-2] < row.needed_positions:
@@ -183,13 +244,9 @@ class Decoder:
             # conversation, copying it would take as long as four steps.
             self._cache.adopt(cached)
 
-    def _forward(self, prefilling: _DecoderRow | None) -> Tensor | None:
-        """Run the model once, and return the logits of each row whose prompt is now wholly read.
-
-        Those rows are moved to the front, so the logits are in the order of `self._rows`.
-        """
+    def _forward(self, prefilling: DecoderRow | None) -> list[NextToken]:
         if not self._rows:
-            return None
+            return []
         # Attention reads the cache's first rows without a copy, so those in this step go there.
         count = 0
         for index, row in enumerate(self._rows):
@@ -202,21 +259,24 @@ class Decoder:
         parts: list[PromptPart] = [[row.tokens[-1] for row in decoding]]
         prefill_positions = range(0)
         if prefilling:
-            parts.append(prefilling.unread_prompt[: self._slice_tokens])
+            parts.append(prefilling.unread_prompt[: self.slice_tokens])
             prefill_positions = range(prefilling.length, prefilling.length + len(parts[-1]))
-        logits = self._network.forward(
+        logits = self.network.forward(
             self._cache,
             self.embed(parts),
             [row.length for row in decoding],
             prefill_positions,
-            ends_prompt=bool(prefilling and len(prefilling.unread_prompt) <= self._slice_tokens),
+            ends_prompt=bool(prefilling and len(prefilling.unread_prompt) <= self.slice_tokens),
         )
         for row in decoding:
             row.length += 1
         if prefilling:
             prefilling.length = prefill_positions.stop
             prefilling.unread_prompt = prefilling.unread_prompt[len(prefill_positions) :].clone()
-        return logits
+        if logits is None:
+            return []
+        likeliest = enumerate(logits.argmax(-1).tolist())
+        return [NextToken(self._rows[index], token, logits[index]) for index, token in likeliest]
 
     def _swap(self, index: int, other: int) -> None:
         if index != other:
@@ -240,9 +300,9 @@ class Decoder:
             # Without memory for the copy, the session's next job just reads its whole prompt.
             with contextlib.suppress(torch.OutOfMemoryError):
                 prompt_cache.keys_and_values = self._cache.take(index, row.length)
-                prompt_cache.tokens = [*row.job.prompt_ids, *row.tokens][: row.length]
+                prompt_cache.tokens = row.cached_ids
 
-    def _fit_cache(self, rows: Sequence[_DecoderRow]) -> None:
+    def _fit_cache(self, rows: Sequence[DecoderRow]) -> None:
         self._cache.fit(len(rows), max((row.needed_positions for row in rows), default=0))
 
 

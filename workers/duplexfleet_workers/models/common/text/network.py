@@ -18,22 +18,22 @@ class TextNetwork(ABC):
     """
 
     def __init__(self, body: Any, dtype: torch.dtype) -> None:
-        self._config = body.config
-        if getattr(self._config, "sliding_window", None):
+        self.config = body.config
+        if getattr(self.config, "sliding_window", None):
             raise ValueError("language models with sliding-window attention are not supported")
-        self.context_tokens: int = self._config.max_position_embeddings
-        self.vocabulary_size: int = self._config.vocab_size
-        self._embedding = body.get_input_embeddings()
-        self._device: torch.device = self._embedding.weight.device
-        self._dtype = dtype
+        self.context_tokens: int = self.config.max_position_embeddings
+        self.vocabulary_size: int = self.config.vocab_size
+        self.embedding = body.get_input_embeddings()
+        self.device: torch.device = self.embedding.weight.device
+        self.dtype = dtype
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        ids = torch.tensor(tokens, dtype=torch.long, device=self._device)
-        embeddings: Tensor = self._embedding(ids)
-        return embeddings.to(self._dtype)
+        ids = torch.tensor(tokens, dtype=torch.long, device=self.device)
+        embeddings: Tensor = self.embedding(ids)
+        return embeddings.to(self.dtype)
 
     def new_cache(self) -> BatchKVCache:
-        config, like = self._config, self.embed([])
+        config, like = self.config, self.embed([])
         return BatchKVCache(
             config.num_hidden_layers, config.num_key_value_heads, head_channels(config), like
         )

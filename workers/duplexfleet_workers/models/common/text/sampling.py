@@ -1,66 +1,46 @@
-"""Ways to choose the next token other than taking the likeliest."""
+"""Top-k sampling, of one row on the host or of a whole batch on the device."""
 
-import json
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from duplexfleet_workers.models.common.text.decoder import Chooser
 
+NO_TOKEN = -1
+
 _TOP_K = 50  # As in transformers: the long tail is mostly nonsense.
-_JSON_STYLE = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "lenient": True,  # Skip the keywords that cannot be enforced.
-}
+_MIN_TEMPERATURE = 1e-4
+
+
+@dataclass(frozen=True)
+class TopKSampler:
+    """A chooser that a decoder may replace with `sample_batch`, since it keeps no state."""
+
+    temperature: float
+
+    def __call__(self, logits: Tensor) -> int:
+        best = logits.float().topk(min(_TOP_K, len(logits)))
+        # On a GPU, a NaN in `multinomial` would end CUDA for the whole process.
+        scores = (best.values - best.values[0]).cpu() / max(self.temperature, _MIN_TEMPERATURE)
+        return int(best.indices[int(torch.multinomial(scores.softmax(-1), 1))])
 
 
 def sampler(temperature: float) -> Chooser | None:
     """Return a top-k sampler, or `None` at a temperature of 0: the decoder is greedy by default."""
-
-    def sample(logits: Tensor) -> int:
-        best = logits.float().topk(min(_TOP_K, len(logits)))
-        probabilities = ((best.values - best.values[0]) / max(temperature, 1e-4)).softmax(-1)
-        return int(best.indices[torch.multinomial(probabilities, 1)])
-
-    return sample if temperature else None
+    return TopKSampler(temperature) if temperature else None
 
 
-class SchemaConstraints:
-    """Constrains generation to a JSON schema, by masking the tokens that would break it."""
+def sample_batch(logits: Tensor, temperatures: Tensor, draws: Tensor) -> Tensor:
+    """Return a token for each row, or `NO_TOKEN` where the logits are not numbers.
 
-    def __init__(self, tokenizer: Any, logit_count: int) -> None:
-        definition = tokenizer.backend_tokenizer.to_str()
-        size = max(logit_count, len(tokenizer))
-        self._tokenizer = LLTokenizer(definition, size, tokenizer.eos_token_id)
-
-    def chooser_for(self, schema: dict[str, Any], choose: Chooser | None) -> Chooser:
-        """Return a chooser that writes a space and one value of `schema`, and then stops.
-
-        If the schema cannot be compiled, the chooser writes any JSON object instead.
-        """
-        matcher = self._matcher(schema)
-        if matcher.is_error():
-            matcher = self._matcher({"type": "object"})
-
-        def choose_valid(logits: Tensor) -> int | None:
-            if matcher.is_stopped():
-                return None
-            bias = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-            logits = logits.masked_fill(torch.from_numpy(bias == 0).to(logits.device), -torch.inf)
-            token = choose(logits) if choose else int(logits.argmax())
-            if token is None or not matcher.consume_token(token):
-                raise ValueError(f"the schema cannot be followed: {matcher.get_error()}")
-            return token
-
-        return choose_valid
-
-    def _matcher(self, schema: dict[str, Any]) -> LLMatcher:
-        # The standard `json`, because a client's schema may have integers of over 64 bits.
-        value = json.dumps(schema | {"x-guidance": _JSON_STYLE})
-        grammar = LLMatcher.grammar_from_lark(f'start: " " value\nvalue: %json {value}')
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+    `draws` are uniform between 0 and 1. This uses no generator and reads no value on the host, so
+    a CUDA graph can capture it. A row with a temperature of 0 gets its likeliest token.
+    """
+    highest, likeliest = logits.max(-1)
+    best = logits.topk(min(_TOP_K, logits.shape[-1]))
+    scores = best.values.float() - highest.float()[:, None]
+    cumulative = (scores / temperatures.clamp(min=_MIN_TEMPERATURE)[:, None]).softmax(-1).cumsum(-1)
+    ranks = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(-1, keepdim=True)
+    sampled = best.indices.gather(1, ranks.clamp(max=cumulative.shape[-1] - 1))[:, 0]
+    return torch.where(temperatures > 0, sampled, likeliest).where(highest.isfinite(), NO_TOKEN)

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Content, Text
-from duplexfleet_workers.models.common.text.decoder import Chooser, Decoder, Generation, PromptPart
+from duplexfleet_workers.models.common.text.decoder import Chooser, Generation, PromptPart, TextDecoder
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.sdk.batching import ModelThread
 from duplexfleet_workers.sdk.session import Session
@@ -14,14 +14,14 @@ _MAX_BATCH = 64
 
 
 class TextStreamer:
-    """The event loop's side of a `Decoder`: it turns a prompt into a stream of text.
+    """The event loop's side of a decoder: it turns a prompt into a stream of text.
 
     It owns the batcher that steps the decoder on the model's thread. Closing a stream removes its
     job from the batch, and a job's failure is raised from its stream alone.
     """
 
     def __init__(
-        self, decoder: Decoder, vocabulary: Vocabulary, thread: ModelThread, max_new_tokens: int
+        self, decoder: TextDecoder, vocabulary: Vocabulary, thread: ModelThread, max_new_tokens: int
     ) -> None:
         self.max_prompt_tokens = decoder.context_tokens - max_new_tokens
         self._vocabulary = vocabulary

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from duplexfleet_workers.models.common.text.attention import ATTENTION_NAME, TokenPacking
+from duplexfleet_workers.models.common.text.attention import ATTENTION_NAME, Packing, TokenPacking, without_cudnn_attention
 from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 from duplexfleet_workers.models.common.text.network import TextNetwork
 
@@ -15,8 +15,8 @@ class TorchNetwork(TextNetwork):
     def __init__(self, body: Any, head: nn.Module) -> None:
         super().__init__(body, body.get_input_embeddings().weight.dtype)
         body.config._attn_implementation = ATTENTION_NAME
-        self._body = body
-        self._head = head
+        self.body = body
+        self.head = head
 
     def forward(
         self,
@@ -27,12 +27,18 @@ class TorchNetwork(TextNetwork):
         ends_prompt: bool,
     ) -> Tensor | None:
         packing = TokenPacking.build(cache, decode_positions, prefill_positions)
-        hidden = self._body(
-            inputs_embeds=embeddings[None],
-            position_ids=packing.positions[None],
-            use_cache=False,
-            packing=packing,
-        ).last_hidden_state[0]
+        hidden = self.hidden_states(embeddings, packing)
         last_tokens = [*range(len(decode_positions)), *([len(hidden) - 1] if ends_prompt else [])]
-        logits: Tensor | None = self._head(hidden[last_tokens]) if last_tokens else None
+        logits: Tensor | None = self.head(hidden[last_tokens]) if last_tokens else None
         return logits
+
+    def hidden_states(self, embeddings: Tensor, packing: Packing) -> Tensor:
+        """Run every layer over `embeddings`. Both they and the result are [token, width]."""
+        with without_cudnn_attention():
+            hidden: Tensor = self.body(
+                inputs_embeds=embeddings[None],
+                position_ids=packing.positions[None],
+                use_cache=False,
+                packing=packing,
+            ).last_hidden_state[0]
+        return hidden

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from duplexfleet_workers.models.common.text.checkpoints import decoder_for
-from duplexfleet_workers.models.common.text.decoder import Decoder
+from duplexfleet_workers.models.common.text.decoder import TextDecoder
 from duplexfleet_workers.models.common.text.onnx_graph import can_convert
 from duplexfleet_workers.models.common.text.onnx_network import OnnxNetwork
 from duplexfleet_workers.models.common.weights import load_whole
@@ -22,7 +22,7 @@ def load_decoder(
     dtype: torch.dtype,
     is_quantised: bool,
     trust_remote_code: bool = False,
-) -> Decoder:
+) -> TextDecoder:
     """It runs on ONNX Runtime if it `is_quantised` and can be converted, and else on torch."""
     trust = {"trust_remote_code": trust_remote_code}
     if is_quantised and has_8_bit_form(folder, trust_remote_code):

@@ -14,12 +14,15 @@ from duplexfleet.conversation import Setup, new_id
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.text.decoder import Generation, PromptCache
-from duplexfleet_workers.models.common.text.sampling import SchemaConstraints, sampler
+from duplexfleet_workers.models.common.text.preallocation import CacheBudget, preallocate_on_gpu
+from duplexfleet_workers.models.common.text.sampling import sampler
+from duplexfleet_workers.models.common.text.schemas import SchemaConstraints
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.llm import tool_prompts
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.llm.loading import load_decoder
-from duplexfleet_workers.models.voice.llm.openings import OpeningCache, copy_of
+from duplexfleet_workers.models.voice.llm.openings import OpeningCache
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import Meter, ReplyModel, ReplyPiece
 from duplexfleet_workers.models.voice.settings import VoiceSettings
@@ -27,6 +30,8 @@ from duplexfleet_workers.sdk.batching import ModelThread
 from duplexfleet_workers.sdk.session import Session
 
 _MAX_BATCH = 64
+_CACHE_SLOTS = 20  # For a worker's default number of calls, and a few out-of-band responses.
+_SPARE_CONTEXT_TOKENS = 256  # A prompt is fitted by estimates of the template's own tokens.
 _CPU_REPREFILL_TOKENS = 512  # About what a CPU can prefill while the caller asks a question.
 
 
@@ -41,8 +46,9 @@ class LocalLlm(ReplyModel):
     """A causal language model in this process, which decodes all sessions' replies in one batch.
 
     It owns the weights and a KV cache for each session, which is kept from turn to turn until
-    `forget`. An out-of-band response gets a cache of its own, so that it neither waits for the
-    conversation's nor overwrites it. After a move, the successor prefills the history again.
+    `forget`, or until a GPU's decoder evicts it. An out-of-band response gets a cache of its own,
+    so that it neither waits for the conversation's nor overwrites it. After a move, the successor
+    prefills the history again.
     """
 
     calls_tools = True
@@ -56,11 +62,17 @@ class LocalLlm(ReplyModel):
         dtype: torch.dtype,
         settings: VoiceSettings,
         thread: ModelThread,
+        checks: SelfChecks | None = None,
     ) -> None:
         trust = {"trust_remote_code": settings.trust_remote_code}
         tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
         decoder = load_decoder(folder, device, dtype, hub.is_quantised(settings), **trust)
+        slot_tokens = settings.context_tokens + _SPARE_CONTEXT_TOKENS
+        budget = CacheBudget(slot_tokens, settings.kv_cache_gb, _CACHE_SLOTS)
+        decoder = preallocate_on_gpu(decoder, budget, checks or SelfChecks())
         self.id = name
+        self.cache_slots = decoder.slots
+        self._copy_of = decoder.copy_of
         self.vocabulary = Vocabulary(tokenizer)
         self.schema_constraints = SchemaConstraints(tokenizer, decoder.vocabulary_size)
         self.batcher = thread.batcher(decoder.step, _MAX_BATCH)
@@ -83,14 +95,14 @@ class LocalLlm(ReplyModel):
         async with cache.lock:
             tokens = await session.run_blocking(self._template.prefill_tokens, prompt)
             if opening := self._openings.find(tokens):
-                cache.prompt_cache = await session.run_blocking(copy_of, opening)
+                cache.prompt_cache = await session.run_blocking(self._copy_of, opening)
                 return
-            job = Generation([tokens], 1, cache.prompt_cache)
+            job = Generation([tokens], 1, cache.prompt_cache, exports_cache=not prompt.items)
             async with contextlib.aclosing(self.batcher.stream(job)) as generated:
                 async for _ in generated:
                     pass
-            if not prompt.items:
-                self._openings.add(await session.run_blocking(copy_of, cache.prompt_cache))
+            if job.exports_cache:
+                self._openings.add(await session.run_blocking(self._copy_of, cache.prompt_cache))
 
     async def reply(
         self, session: Session, prompt: Prompt, meter: Meter

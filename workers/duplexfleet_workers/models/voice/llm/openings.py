@@ -20,7 +20,7 @@ class OpeningCache:
         self._by_tokens: dict[tuple[int, ...], Tensor] = {}  # The least recently used is first.
 
     def find(self, tokens: Sequence[int]) -> PromptCache | None:
-        """Give a session only a `copy_of` the result, since the decoder writes to its cache."""
+        """Give a session only the decoder's `copy_of` the result, since it may write to that."""
         key = tuple(tokens)
         if (keys_and_values := self._by_tokens.pop(key, None)) is None:
             return None
@@ -32,10 +32,3 @@ class OpeningCache:
             self._by_tokens[tuple(opening.tokens)] = opening.keys_and_values
         while sum(map(len, self._by_tokens)) > self._max_tokens:
             del self._by_tokens[next(iter(self._by_tokens))]
-
-
-def copy_of(cache: PromptCache) -> PromptCache:
-    """This blocks. The copy has no room beyond its tokens."""
-    if cache.keys_and_values is None:
-        return PromptCache()
-    return PromptCache(cache.tokens, cache.keys_and_values[..., : len(cache.tokens), :].clone())

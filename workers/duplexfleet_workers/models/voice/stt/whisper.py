@@ -20,6 +20,7 @@ from duplexfleet_workers.models.voice.stt.whisper_network import (
     SAMPLES_PER_POSITION,
     WhisperNetwork,
 )
+from duplexfleet_workers.models.voice.stt.whisper_pool import WhisperPool
 from duplexfleet_workers.sdk.batching import ModelThread
 from duplexfleet_workers.sdk.session import Session
 
@@ -54,12 +55,12 @@ class WhisperRecognizer(Recognizer):
     id = "Whisper"
     languages: frozenset[str]
 
-    def __init__(self, network: WhisperNetwork, thread: ModelThread) -> None:
+    def __init__(self, network: WhisperNetwork, thread: ModelThread, pool: WhisperPool | None = None) -> None:
         self._network = network
         self.languages = frozenset(self._network.tokens.languages or ["en"])
         self._on_cpu = network.device.type == "cpu"
-        step = WhisperBatch(self._network).step
-        self._batcher = thread.batcher(step, 8 if self._on_cpu else 32, can_pause=True)
+        max_batch = pool.slots if pool else 8 if self._on_cpu else 32
+        self._batcher = thread.batcher(WhisperBatch(network, pool).step, max_batch, can_pause=True)
 
     async def warm_up(self) -> None:
         features = self._network.features(np.zeros(0, np.float32), self._first_window(0))

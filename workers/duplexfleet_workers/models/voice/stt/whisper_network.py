@@ -69,6 +69,7 @@ class TokenSpan:
     start: int
     cache: Tensor
     cross_cache: Sequence[Tensor]
+    slot: int = 0  # Where its caches are, if they are a part of a preallocated one.
 
 
 class WhisperNetwork(ABC):
@@ -80,7 +81,7 @@ class WhisperNetwork(ABC):
         self.window_positions: int = model.config.max_source_positions
         self.context_tokens: int = model.config.max_target_positions
         self.encoder_layers: int = model.config.encoder_layers
-        self._dtype: torch.dtype = model.dtype
+        self.dtype: torch.dtype = model.dtype
         self._decoder_layers: int = model.config.decoder_layers
         self._heads: int = model.config.decoder_attention_heads
         self._channels: int = model.config.d_model // self._heads
@@ -105,7 +106,7 @@ class WhisperNetwork(ABC):
 
     def new_cache(self, tokens: int) -> Tensor:
         shape = self._decoder_layers, 2, 1, self._heads, tokens, self._channels
-        return torch.empty(shape, dtype=self._dtype, device=self.device)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     @abstractmethod
     def embed(self, features: Sequence[NDArray[np.float32]]) -> Tensor:

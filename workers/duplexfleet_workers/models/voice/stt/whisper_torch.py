@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import WhisperForConditionalGeneration
 
+from duplexfleet_workers.models.common.text.attention import without_cudnn_attention
 from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.stt.whisper_network import TokenSpan, WhisperNetwork
 
@@ -24,8 +25,8 @@ class TorchWhisper(WhisperNetwork):
         model = load_whole(WhisperForConditionalGeneration, folder, dtype=dtype).to(device)
         super().__init__(folder, model)
         self._encoder: Any = model.model.encoder
-        self._decoder: Any = model.model.decoder
-        self._head = model.proj_out
+        self.decoder: Any = model.model.decoder
+        self.head = model.proj_out
 
     def embed(self, features: Sequence[NDArray[np.float32]]) -> Tensor:
         encoder = self._encoder
@@ -35,14 +36,15 @@ class TorchWhisper(WhisperNetwork):
         return embedded
 
     def encode(self, layer: int, hidden: Tensor) -> Tensor:
-        encoded: Tensor = self._encoder.layers[layer](hidden, None)
+        with without_cudnn_attention():
+            encoded: Tensor = self._encoder.layers[layer](hidden, None)
         if layer == self.encoder_layers - 1:
             encoded = self._encoder.layer_norm(encoded)
         return encoded
 
     def cross_attention_caches(self, encoded: Tensor) -> list[list[Tensor]]:
         caches: list[list[Tensor]] = [[] for _ in encoded]
-        for layer in self._decoder.layers:
+        for layer in self.decoder.layers:
             keys = self._split_heads(layer.encoder_attn.k_proj(encoded))
             values = self._split_heads(layer.encoder_attn.v_proj(encoded))
             for cache, *pair in zip(caches, keys.split(1), values.split(1), strict=True):
@@ -51,7 +53,7 @@ class TorchWhisper(WhisperNetwork):
 
     def decode(self, spans: Sequence[TokenSpan]) -> Tensor:
         """The spans are packed into one sequence, so the weights are read once for all of them."""
-        decoder, lengths = self._decoder, [len(span.tokens) for span in spans]
+        decoder, lengths = self.decoder, [len(span.tokens) for span in spans]
         placed = [pair for span in spans for pair in enumerate(span.tokens, span.start)]
         positions, tokens = torch.tensor(placed, device=self.device).T
         hidden = (decoder.embed_tokens(tokens) + decoder.embed_positions.weight[positions])[None]
@@ -73,7 +75,7 @@ class TorchWhisper(WhisperNetwork):
             )
             hidden += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
         last = hidden[0, (np.cumsum(lengths) - 1).tolist()]
-        scores: Tensor = self._head(decoder.layer_norm(last))
+        scores: Tensor = self.head(decoder.layer_norm(last))
         return scores.float()
 
     def _attend(
@@ -85,10 +87,11 @@ class TorchWhisper(WhisperNetwork):
         masks: Sequence[Tensor | None],
     ) -> Tensor:
         queries = self._split_heads(attention.q_proj(hidden)).split(lengths, -2)
-        attended = [
-            scaled_dot_product_attention(query, source[0], source[1], mask)
-            for query, source, mask in zip(queries, sources, masks, strict=True)
-        ]
+        with without_cudnn_attention():
+            attended = [
+                scaled_dot_product_attention(query, source[0], source[1], mask)
+                for query, source, mask in zip(queries, sources, masks, strict=True)
+            ]
         merged: Tensor = attention.out_proj(torch.cat(attended, -2).transpose(1, 2).flatten(2))
         return merged
 
