@@ -183,7 +183,9 @@ def test_a_job_is_sampled_at_its_own_temperature(pair, decoder):
 def test_a_batch_is_sampled_from_the_top_50_by_their_probabilities():
     logits, count = torch.linspace(0, 3, 80)[torch.randperm(80)], 4000
     draws = torch.linspace(0, 1, count)
-    drawn = Counter(sample_batch(logits.expand(count, -1), torch.full([count], 0.5), draws).tolist())
+    drawn = Counter(
+        sample_batch(logits.expand(count, -1), torch.full([count], 0.5), draws).tolist()
+    )
     best = logits.topk(50)
     assert set(drawn) == set(best.indices.tolist())
     shares = [drawn[token] / count for token in best.indices.tolist()]

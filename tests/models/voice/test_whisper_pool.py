@@ -61,7 +61,9 @@ def network(folder):
 def job_for(seed, prompt_tokens=0, positions=WINDOW, max_new_tokens=8):
     generator = np.random.default_rng(seed)
     features = generator.normal(size=(80, 2 * positions)).astype(np.float32)
-    return WhisperJob(features, "", generator.integers(END, size=prompt_tokens).tolist(), max_new_tokens)
+    return WhisperJob(
+        features, "", generator.integers(END, size=prompt_tokens).tolist(), max_new_tokens
+    )
 
 
 def pooled_batch(network, slots, graphs=None):
@@ -125,7 +127,9 @@ def test_500_steps_keep_the_budget(network):
     rows, phrases, use = [], 0, DeviceUse()
     for step in range(500):
         if len(rows) < 4 and (not rows or choices.random() < 0.3):
-            job = job_for(step, choices.choice([0, 3, 20, 50]), max_new_tokens=choices.randint(1, 20))
+            job = job_for(
+                step, choices.choice([0, 3, 20, 50]), max_new_tokens=choices.randint(1, 20)
+            )
             rows.append(WhisperRow(job))
             phrases += 1
         reads, replays = use.host_reads, graphs.replays.total()

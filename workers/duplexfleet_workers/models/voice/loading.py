@@ -55,7 +55,9 @@ def load_stages(settings: VoiceSettings, thread: ModelThread) -> Stages:
     vad = SileroVad(settings.vad_model)
     checks = SelfChecks()
     # Recognition is loaded first, because the language model's cache follows from what is left.
-    recognizer = GuardedRecognizer(_recognizer(settings, asr_server, thread, checks), asr, asr_server)
+    recognizer = GuardedRecognizer(
+        _recognizer(settings, asr_server, thread, checks), asr, asr_server
+    )
     unguarded, is_llm_quantised, cache_slots = _reply_model(settings, llm_server, thread, checks)
     language = GuardedReplyModel(unguarded, llm, llm_server)
     guards = [recognizer.guard, language.guard]

@@ -40,7 +40,10 @@ class VoiceModel(Model):
             voices=self.stages.reply_model.voices,
             aliases=(TRANSCRIBE, SPEAK) if self.stages.speech else (TRANSCRIBE,),
             default_slots=default_slots(
-                settings, device_type(settings), self.stages.is_llm_quantised, self.stages.llm_cache_slots
+                settings,
+                device_type(settings),
+                self.stages.is_llm_quantised,
+                self.stages.llm_cache_slots,
             ),
             max_lag_s=5.0,
         )
@@ -77,7 +80,12 @@ class VoiceModel(Model):
         return adapter_type(session, self.stages, session.opening_setup)
 
 
-def default_slots(settings: VoiceSettings, device_type: str, is_llm_quantised: bool, llm_cache_slots: int | None = None) -> int:
+def default_slots(
+    settings: VoiceSettings,
+    device_type: str,
+    is_llm_quantised: bool,
+    llm_cache_slots: int | None = None,
+) -> int:
     if device_type != "cpu":
         # With a slot for each, no caller's history has to be read twice.
         return min(llm_cache_slots, _ALL_REMOTE_SLOTS) if llm_cache_slots else _GPU_SLOTS

@@ -5,7 +5,12 @@ from collections.abc import AsyncGenerator, Sequence
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Content, Text
-from duplexfleet_workers.models.common.text.decoder import Chooser, Generation, PromptPart, TextDecoder
+from duplexfleet_workers.models.common.text.decoder import (
+    Chooser,
+    Generation,
+    PromptPart,
+    TextDecoder,
+)
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.sdk.batching import ModelThread
 from duplexfleet_workers.sdk.session import Session

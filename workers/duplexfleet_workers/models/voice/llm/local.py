@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 from duplexfleet.conversation import Setup, new_id
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models.common import hub
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.text.decoder import Generation, PromptCache
 from duplexfleet_workers.models.common.text.preallocation import CacheBudget, preallocate_on_gpu
 from duplexfleet_workers.models.common.text.sampling import sampler
 from duplexfleet_workers.models.common.text.schemas import SchemaConstraints
-from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.llm import tool_prompts
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate

@@ -55,7 +55,9 @@ class WhisperRecognizer(Recognizer):
     id = "Whisper"
     languages: frozenset[str]
 
-    def __init__(self, network: WhisperNetwork, thread: ModelThread, pool: WhisperPool | None = None) -> None:
+    def __init__(
+        self, network: WhisperNetwork, thread: ModelThread, pool: WhisperPool | None = None
+    ) -> None:
         self._network = network
         self.languages = frozenset(self._network.tokens.languages or ["en"])
         self._on_cpu = network.device.type == "cpu"
