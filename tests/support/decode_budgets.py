@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from duplexfleet_workers.models.common.attention.plain import attend_plain
 
@@ -58,6 +59,21 @@ class DeviceUse(TorchFunctionMode):
         given = set(map(_address, inputs))
         sizes = [t.untyped_storage().nbytes() for t in outputs if _address(t) not in given]
         self.largest_allocation_bytes = max([self.largest_allocation_bytes, *sizes])
+        return result
+
+
+class OperationLog(TorchDispatchMode):
+    """Notes the operations that compute or copy something, and where their tensors are."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.devices = [], set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.devices |= {t.device.type for t in _tensors_in((args, kwargs, result)) if t.dim()}
+        if not operation.is_view or operation is torch.ops.aten.contiguous.default:
+            self.names.append(str(operation))
         return result
 
 

@@ -20,13 +20,13 @@ STOP = 3
 class Pair:
     """A tiny random model twice: as transformers runs it, and for our decoder to take over."""
 
-    def __init__(self, family, device="cpu"):
+    def __init__(self, family, device="cpu", layers=2):
         torch.manual_seed(0)
         config = getattr(transformers, f"{family}Config")(
             vocab_size=48,
             hidden_size=32,
             intermediate_size=64,
-            num_hidden_layers=2,
+            num_hidden_layers=layers,
             num_attention_heads=4,
             num_key_value_heads=2,
             head_dim=8,

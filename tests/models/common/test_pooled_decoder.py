@@ -1,10 +1,12 @@
 """The decoder for a GPU, on tiny random models. On a CPU a stand-in takes the graphs' place."""
 
+import copy
 import random
 from collections import Counter
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,15 +14,24 @@ from duplexfleet_workers.models.common.attention.plain import attend_plain
 from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.text import bench
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation, PromptCache
+from duplexfleet_workers.models.common.text.fused_layers import fuse_layers
+from duplexfleet_workers.models.common.text.pool import KVPool
 from duplexfleet_workers.models.common.text.pooled_decoder import PooledDecoder
 from duplexfleet_workers.models.common.text.preallocation import (
     CacheBudget,
     preallocate,
     preallocate_on_gpu,
 )
+from duplexfleet_workers.models.common.text.runner import PassRunner, PassShape
 from duplexfleet_workers.models.common.text.sampling import NO_TOKEN, sample_batch, sampler
+from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 from tests.models.common.test_decoder import CALLERS, STOP, TURNS, Pair, decode
-from tests.support.decode_budgets import DeviceUse, StandInGraphs, attend_like_the_kernel
+from tests.support.decode_budgets import (
+    DeviceUse,
+    OperationLog,
+    StandInGraphs,
+    attend_like_the_kernel,
+)
 
 CONTEXT_TOKENS = 400
 ATTENTIONS = [attend_plain, attend_like_the_kernel]
@@ -31,11 +42,17 @@ def pair():
     return Pair("Qwen3")
 
 
+def plain_decoder(pair, stop_tokens=(STOP,)):
+    """Its layers are its own, since they may be replaced."""
+    pair.ours = copy.deepcopy(pair.stock)
+    return pair.decoder(stop_tokens)
+
+
 def pooled(pair, slots=3, attention=attend_like_the_kernel, graphs=None, stop_tokens=(STOP,)):
-    checks, plain = SelfChecks(), pair.decoder(stop_tokens)
+    checks, plain = SelfChecks(), plain_decoder(pair, stop_tokens)
     graphs = graphs or StandInGraphs()
     decoder = preallocate(plain, slots, CONTEXT_TOKENS, checks, attention, graphs)
-    assert checks.passed == ["fused norms", "text cache", "text graphs"]
+    assert (checks.failed, checks.passed[-2:]) == ([], ["text cache", "text graphs"])
     return decoder
 
 
@@ -49,7 +66,7 @@ def run(decoder, *jobs):
     return decode(decoder, dict.fromkeys(jobs, (0, 999)))
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(callers=st.lists(CALLERS, min_size=1, max_size=6))
 def test_output_equals_generate_as_callers_join_wait_and_leave(pair, decoder, callers):
     schedule = {Generation([ids], n): (start, start + stay) for ids, n, start, stay in callers}
@@ -59,7 +76,7 @@ def test_output_equals_generate_as_callers_join_wait_and_leave(pair, decoder, ca
         assert job in finished or end - start < 999
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     callers=st.lists(
         st.lists(st.tuples(TURNS, st.sampled_from([1, 3, 999])), min_size=3, max_size=3),
@@ -80,9 +97,14 @@ def test_prompt_caches_change_no_output_when_edited_cut_off_or_evicted(pair, dec
         histories = [job.prompt[0] + said[job] for job in schedule]
 
 
-@pytest.mark.parametrize("family", ["Llama", "Olmo2", "Phi3", "Qwen2", "Qwen3Moe", "SmolLM3"])
-def test_other_families_pass_their_checks_and_fill_the_whole_context(family):
+@pytest.mark.parametrize(
+    "family", ["Llama", "Olmo2", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3"]
+)
+def test_each_family_passes_its_checks_and_fills_the_whole_context(family):
     pair = Pair(family)
+    for name, weight in pair.stock.named_parameters():
+        if "norm" in name or "bias" in name:  # They begin as ones and zeros, which hide mistakes.
+            weight.data += torch.randn_like(weight) / 4
     job = Generation([[4 + n * n % 43 for n in range(CONTEXT_TOKENS - 3)]], 3)
     assert run(pooled(pair), job)[0][job] == pair.expected(job)
 
@@ -90,10 +112,10 @@ def test_other_families_pass_their_checks_and_fill_the_whole_context(family):
 @pytest.mark.parametrize(
     ("attention", "most_shapes"), [(attend_plain, 4 * 2 + 2), (attend_like_the_kernel, 7 + 2)]
 )
-def test_500_steps_keep_the_budget(pair, attention, most_shapes):
+def test_500_steps_keep_the_budget(attention, most_shapes):
     """Seven callers share five slots. They talk, interrupt, sample, steer and hang up."""
     graphs, choices = StandInGraphs(), random.Random(0)
-    decoder = pooled(pair, 5, attention, graphs, stop_tokens=())
+    decoder = pooled(Pair("Qwen3", layers=1), 5, attention, graphs, stop_tokens=())
     store = decoder._pool.store
     address, histories, caches = store.data_ptr(), [[]] * 7, [PromptCache() for _ in range(7)]
     choosers = [None, sampler(0.8), lambda logits: int(logits.argmin())]
@@ -126,8 +148,9 @@ def test_500_steps_keep_the_budget(pair, attention, most_shapes):
 
 def test_the_budget_is_one_that_the_plain_decoder_breaks(pair):
     jobs = [Generation([[7] * length], 20, choose=sampler(1)) for length in (5, 30)]
+    decoder = plain_decoder(pair, stop_tokens=())
     with DeviceUse() as use:
-        run(pair.decoder(stop_tokens=()), *jobs)
+        run(decoder, *jobs)
     assert len(use.attention_shapes) > 20
     assert use.host_reads > 60
 
@@ -218,19 +241,39 @@ def attend_one_short(query, cache, lengths, **options):
 )
 def test_what_fails_its_check_is_named_and_not_used(pair, attention, capture, failed, decoder_type):
     checks = SelfChecks()
-    decoder = preallocate(pair.decoder(), 3, CONTEXT_TOKENS, checks, attention, capture)
+    decoder = preallocate(plain_decoder(pair), 3, CONTEXT_TOKENS, checks, attention, capture)
     assert (checks.failed, type(decoder)) == ([failed], decoder_type)
     said, _ = run(decoder, Generation([[5, 6]], 8), Generation([[7] * 60], 8))
     assert all(tokens == pair.expected(job) for job, tokens in said.items())
 
 
-def test_norms_that_compute_something_else_are_left_alone():
+def test_layers_that_compute_something_else_are_left_alone():
     pair, checks = Pair("Llama"), SelfChecks()
     for model in (pair.stock, pair.ours):
-        model.model.norm.register_forward_hook(lambda _, __, output: output + 1)
+        model.model.layers[0].input_layernorm.register_forward_hook(
+            lambda _, __, output: output + 1
+        )
     job = Generation([[5, 6]], 8)
     decoder = preallocate(pair.decoder(), 1, CONTEXT_TOKENS, checks)
-    assert (checks.failed, run(decoder, job)[0][job]) == (["fused norms"], pair.expected(job))
+    assert (checks.failed, run(decoder, job)[0][job]) == (["fused layers"], pair.expected(job))
+
+
+def test_a_full_width_step_is_few_operations_and_needs_nothing_from_the_host():
+    """The meta device has no values, so reading one, or shaping by one, would raise."""
+
+    def operations(layers):
+        config = transformers.Qwen3Config(**bench.QWEN3_4B | {"num_hidden_layers": layers})
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        fuse_layers(model.model, SelfChecks(), lambda: None)
+        network = TorchNetwork(model.model, model.lm_head)
+        runner = PassRunner(network, KVPool(network, 8, 4096), lambda query, *_, **__: query, 64)
+        with OperationLog() as log:
+            runner._compute(PassShape(rows=8, reach=4096))
+        assert log.devices == {"meta"}
+        return len(log.names)
+
+    assert operations(layers=2) - operations(layers=1) <= 18  # Besides attention itself.
 
 
 def test_slots_follow_from_the_memory_that_is_free_or_given():

@@ -161,7 +161,8 @@ def test_what_fails_its_check_is_named_and_not_used(network):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_graphs_on_cuda_equal_the_plain_path(folder, dtype):
+def test_graphs_on_cuda_equal_the_plain_path(folder, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     network, checks = TorchWhisper(folder, torch.device("cuda"), dtype), SelfChecks()
     pool = preallocate_on_gpu(network, checks)
     assert checks.passed == ["attention kernel", "Whisper cache", "Whisper graphs"]

@@ -14,8 +14,8 @@ from duplexfleet_workers.models.common.buckets import Capture, require_same_logi
 from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.slots import free_gpu_bytes
 from duplexfleet_workers.models.common.text.decoder import Generation, TextDecoder
+from duplexfleet_workers.models.common.text.fused_layers import fuse_layers
 from duplexfleet_workers.models.common.text.network import head_channels
-from duplexfleet_workers.models.common.text.norms import fuse_norms
 from duplexfleet_workers.models.common.text.pool import KVPool, slot_bytes
 from duplexfleet_workers.models.common.text.pooled_decoder import PooledDecoder
 from duplexfleet_workers.models.common.text.runner import PassRunner
@@ -82,25 +82,28 @@ def preallocate(
 ) -> TextDecoder:
     """Return a `PooledDecoder` with the weights of `plain`, or `plain` if the two disagree.
 
-    The kernel, the fused norms and the graphs are each left out if they fail their own check.
+    The kernel, the fused layers and the graphs are each left out if they fail their own check.
     """
     network, config = plain.network, plain.network.config
     assert isinstance(network, TorchNetwork)
     heads = config.num_attention_heads, config.num_key_value_heads, head_channels(config)
     chosen = attention or choose_attention(checks, network.device, network.dtype, *heads)
-    fuse_norms(network.body, checks)
+    prompt_tokens = [min(n, context_tokens - _CHECK_NEW_TOKENS) for n in _CHECK_PROMPT_TOKENS]
+    expected = dictated_logits(plain, prompt_tokens, _CHECK_NEW_TOKENS)
     passed: list[tuple[PassRunner, PooledDecoder]] = []
 
+    def compare(decoder: TextDecoder) -> None:
+        logits = dictated_logits(decoder, prompt_tokens, _CHECK_NEW_TOKENS)
+        require_same_logits(logits, expected, network.dtype)
+
     def build_and_compare() -> None:
-        prompt_tokens = [min(n, context_tokens - _CHECK_NEW_TOKENS) for n in _CHECK_PROMPT_TOKENS]
-        expected = dictated_logits(plain, prompt_tokens, _CHECK_NEW_TOKENS)
         pool = KVPool(network, slots, context_tokens)
         runner = PassRunner(network, pool, chosen, plain.slice_tokens)
         pooled = PooledDecoder(runner, plain.stop_tokens, plain.slice_tokens)
-        logits = dictated_logits(pooled, prompt_tokens, _CHECK_NEW_TOKENS)
-        require_same_logits(logits, expected, network.dtype)
+        compare(pooled)
         passed.append((runner, pooled))
 
+    fuse_layers(network.body, checks, lambda: compare(plain))
     if not checks.passes("text cache", build_and_compare):
         return plain
     ((runner, pooled),) = passed
