@@ -126,7 +126,7 @@ def test_a_conversation_is_the_same_alone_as_among_callers_who_join_and_cancel(
 ):
     save(tmp_path)
     decoder = load(tmp_path)
-    assert isinstance(decoder._network, OnnxNetwork)
+    assert isinstance(decoder.network, OnnxNetwork)
 
     @settings(max_examples=25)
     @given(st.lists(st.lists(TURNS, min_size=2, max_size=2), min_size=2, max_size=4))

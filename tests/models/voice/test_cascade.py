@@ -51,6 +51,15 @@ def test_the_default_slots_on_a_cpu_follow_its_cores(monkeypatch, flags, slots):
     assert VoiceModel(VoiceSettings(device="cpu", **flags), None).spec.default_slots == slots
 
 
+@pytest.mark.parametrize(("cache_slots", "slots"), [(3, 3), (20, 16), (None, 8)])
+def test_the_default_slots_on_a_gpu_follow_its_cache(monkeypatch, cache_slots, slots):
+    stages = mock.MagicMock(llm_cache_slots=cache_slots, failed_self_checks=["text graphs"])
+    monkeypatch.setattr(loading, "load_stages", lambda *_: stages)
+    monkeypatch.setattr(loading, "device_type", lambda _: "cuda")
+    model = VoiceModel(VoiceSettings(), None)
+    assert (model.spec.default_slots, model.failed_self_checks) == (slots, ["text graphs"])
+
+
 def test_the_default_lag_limit(monkeypatch):
     monkeypatch.setattr(loading, "load_stages", lambda *_: mock.MagicMock())
     assert VoiceModel(VoiceSettings(device="cpu"), None).spec.max_lag_s == 5
