@@ -20,8 +20,9 @@ class VisionSettings(TorchSettings, DecoderSettings):
         default=1.0, gt=0, le=240, description="frames taken per second of a clip"
     )
     max_new_tokens: int = Field(default=128, ge=1, le=4096, description="longest answer")
+    # Four of Mage-VL's largest windows fit the default, with a question and its answer.
     context_tokens: int = Field(
-        default=32_768, ge=128, description="on a GPU, the longest prompt and answer together"
+        default=36_864, ge=128, description="on a GPU, the longest prompt and answer together"
     )
     kv_cache_gb: float | None = Field(
         default=None,
