@@ -112,7 +112,7 @@ def test_each_architecture_gives_nearly_the_logits_of_float32(
 )
 def test_float32_and_what_has_no_graph_stay_exact(tmp_path, family, options, is_quantised):
     stock, decoder = save(tmp_path, family, **options), load(tmp_path, is_quantised)
-    assert isinstance(decoder._network, TorchNetwork)
+    assert isinstance(decoder.network, TorchNetwork)
     expected = stock(torch.tensor([[5, 6, 1, 2, 3]])).logits[0, -4:]
     torch.testing.assert_close(logits_of(decoder, [5, 6]), expected, atol=1e-4, rtol=0)
 
@@ -126,7 +126,7 @@ def test_a_conversation_is_the_same_alone_as_among_callers_who_join_and_cancel(
 ):
     save(tmp_path)
     decoder = load(tmp_path)
-    assert isinstance(decoder._network, OnnxNetwork)
+    assert isinstance(decoder.network, OnnxNetwork)
 
     @settings(max_examples=25)
     @given(st.lists(st.lists(TURNS, min_size=2, max_size=2), min_size=2, max_size=4))
