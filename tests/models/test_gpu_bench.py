@@ -18,6 +18,9 @@ def test_the_module_runs_on_a_bare_machine_and_writes_one_report(tmp_path):
     written = json.loads((tmp_path / "gpu.json").read_text())
     assert written.keys() > report.PARTS.keys()
     assert written["sizes"].startswith("tiny")
+    assert [run["callers"] for run in written["text"]["runs"]] == [1, 8, 16]
+    assert "text decoder" in written["text"]["checks_passed"]
+    assert written["whisper"]["plain_all_phrases_ms"] > 0
     int8 = written["lockstep_int8"]
     assert 0 < int8["all_ready_after_crash_s"] <= int8["all_context_rebuilt_s"]
 

@@ -1,15 +1,15 @@
 """A script that runs a module where only a few distributions, and their needs, seem installed."""
 
 _SCRIPT = """
-import re, runpy, sys
+import runpy, sys
 from importlib import metadata
-
-def canonical(name):
-    return re.sub(r"[-_.]+", "-", name).lower()
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name as canonical
 
 for name in allowed:
-    needs = [need for need in metadata.requires(name) or () if ";" not in need]
-    allowed += {canonical(re.match(r"[\\w.-]+", need)[0]) for need in needs} - set(allowed)
+    needs = map(Requirement, metadata.requires(name) or ())
+    applying = (need for need in needs if not need.marker or need.marker.evaluate({"extra": ""}))
+    allowed += {canonical(need.name) for need in applying} - set(allowed)
 blocked = {"duplexfleet", "moshi"} | {
     module
     for module, owners in metadata.packages_distributions().items()

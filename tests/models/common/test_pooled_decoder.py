@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from duplexfleet_workers.models.common.attention.plain import attend_plain
 from duplexfleet_workers.models.common.self_checks import SelfChecks
-from duplexfleet_workers.models.common.text import bench
 from duplexfleet_workers.models.common.text.decoder import Decoder, Generation, PromptCache
 from duplexfleet_workers.models.common.text.fused_layers import fuse_layers
 from duplexfleet_workers.models.common.text.pool import KVPool
@@ -25,6 +24,7 @@ from duplexfleet_workers.models.common.text.preallocation import (
 from duplexfleet_workers.models.common.text.runner import PassRunner, PassShape
 from duplexfleet_workers.models.common.text.sampling import NO_TOKEN, sample_batch, sampler
 from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
+from duplexfleet_workers.models.gpu_bench.text import QWEN3_4B
 from tests.models.common.test_decoder import CALLERS, STOP, TURNS, Pair, decode
 from tests.support.decode_budgets import (
     DeviceUse,
@@ -262,7 +262,7 @@ def test_a_full_width_step_is_few_operations_and_needs_nothing_from_the_host():
     """The meta device has no values, so reading one, or shaping by one, would raise."""
 
     def operations(layers):
-        config = transformers.Qwen3Config(**bench.QWEN3_4B | {"num_hidden_layers": layers})
+        config = transformers.Qwen3Config(**QWEN3_4B | {"num_hidden_layers": layers})
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         fuse_layers(model.model, SelfChecks(), lambda: None)
@@ -289,12 +289,6 @@ def test_slots_follow_from_the_memory_that_is_free_or_given():
 def test_a_cpu_keeps_the_decoder_that_holds_no_spare_memory(pair):
     plain = pair.decoder()
     assert preallocate_on_gpu(plain, CacheBudget(CONTEXT_TOKENS, 1), SelfChecks()) is plain
-
-
-def test_the_bench_checks_and_times_each_number_of_callers():
-    report = bench.bench_text_decoder(torch.device("cpu"), [1, 3], prompt_tokens=70, steps=3)
-    assert (report["equals_plain"], report["failed_self_checks"]) == (True, [])
-    assert [each["callers"] for each in report["runs"] if each["tokens_per_s_each"]] == [1, 3]
 
 
 @pytest.mark.gpu

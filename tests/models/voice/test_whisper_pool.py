@@ -5,51 +5,22 @@ import random
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from duplexfleet_workers.models.common.attention.plain import attend_plain
 from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.gpu_bench.whisper import TINY_WHISPER, save_random_whisper
 from duplexfleet_workers.models.voice.stt.whisper_batch import WhisperBatch, WhisperJob, WhisperRow
 from duplexfleet_workers.models.voice.stt.whisper_pool import preallocate, preallocate_on_gpu
 from duplexfleet_workers.models.voice.stt.whisper_torch import TorchWhisper
 from tests.support.decode_budgets import DeviceUse, StandInGraphs
 
-END, WINDOW = 60, 20
+END, WINDOW = 60, TINY_WHISPER["max_source_positions"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whisper")
-    ids = {"eos_token_id": END, "pad_token_id": END, "decoder_start_token_id": END + 1}
-    torch.manual_seed(0)
-    config = transformers.WhisperConfig(
-        vocab_size=END + 8,
-        d_model=32,
-        encoder_layers=1,
-        decoder_layers=2,
-        encoder_attention_heads=2,
-        decoder_attention_heads=2,
-        encoder_ffn_dim=32,
-        decoder_ffn_dim=32,
-        max_source_positions=WINDOW,
-        max_target_positions=200,
-        init_std=0.3,
-        bos_token_id=END,
-        begin_suppress_tokens=None,
-        **ids,
-    )
-    model = transformers.WhisperForConditionalGeneration(config)
-    model.generation_config = transformers.GenerationConfig(
-        is_multilingual=True,
-        lang_to_id={"<|en|>": END + 2, "<|de|>": END + 3},
-        task_to_id={"transcribe": END + 4},
-        prev_sot_token_id=END + 5,
-        no_timestamps_token_id=END + 7,
-        **ids,
-    )
-    model.save_pretrained(folder)
-    transformers.WhisperFeatureExtractor().save_pretrained(folder)
-    transformers.WhisperTokenizer(vocab={".": 0, "?": 1}, merges=[]).save_pretrained(folder)
+    save_random_whisper(folder, TINY_WHISPER, torch.device("cpu"))
     return str(folder)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from duplexfleet_workers.models.common.devices import pick_device
 from duplexfleet_workers.models.common.self_checks import SelfChecks
-from duplexfleet_workers.models.gpu_bench import attention, lockstep
+from duplexfleet_workers.models.gpu_bench import attention, lockstep, text, whisper
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ PARTS: dict[str, Callable[[torch.device, SelfChecks], Report]] = {
     "attention": attention.measure,
     "lockstep": partial(lockstep.measure, kv_format="exact", calls=32, target_ms=35),
     "lockstep_int8": partial(lockstep.measure, kv_format="int8", calls=64, target_ms=60),
+    "text": text.measure,
+    "whisper": whisper.measure,
 }
 
 

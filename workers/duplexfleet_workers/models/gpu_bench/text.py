@@ -1,13 +1,6 @@
-"""Checks and times the text decoder on random weights: a Qwen3-4B on a GPU, a tiny one on a CPU.
+"""The text decoder on random weights: a Qwen3-4B on a GPU, and a tiny one on a CPU."""
 
-It needs only torch, numpy and transformers, and triton for the kernel:
-
-    python -m duplexfleet_workers.models.common.text.bench --callers 1 8
-"""
-
-import argparse
 import itertools
-import json
 import random
 import statistics
 import time
@@ -18,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from duplexfleet_workers.models.common.buckets import logit_error, require_same_logits
-from duplexfleet_workers.models.common.devices import pick_device, pick_dtype
+from duplexfleet_workers.models.common.devices import pick_dtype
 from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.common.text.checkpoints import decoder_for
 from duplexfleet_workers.models.common.text.decoder import Generation, TextDecoder
@@ -49,40 +42,34 @@ _TEMPERATURE = 0.7
 _COMPARED_PROMPT_TOKENS = 300, 70, 20, 1
 _COMPARED_NEW_TOKENS = 8
 _PLAIN_STEPS = 20
+_CALLERS = 1, 8, 16
+_H100_TARGET_TOKENS_PER_S = 150  # For each of eight callers.
 
 
-def bench_text_decoder(
-    device: torch.device,
-    callers: Sequence[int] = (1, 8, 16),
-    prompt_tokens: int = 1000,
-    steps: int = 200,
-) -> dict[str, Any]:
-    """Return whether a worker's decoder equals the plain one, and each caller's tokens a second.
+def measure(device: torch.device, checks: SelfChecks) -> dict[str, object]:
+    """Compare a worker's decoder with the plain one, and return each caller's tokens a second.
 
     Every caller samples an answer to a prompt of its own. Only the steps in which all of them get
-    a token are timed. On a CPU nothing is captured, and the times say nothing of a GPU.
+    a token are timed.
     """
     is_full_size, dtype = device.type == "cuda", pick_dtype("auto", device)
+    prompt_tokens, steps = (1000, 200) if is_full_size else (70, 3)
     plain = _random_decoder(QWEN3_4B if is_full_size else TINY_QWEN3, device, dtype)
     compared = _COMPARED_PROMPT_TOKENS, _COMPARED_NEW_TOKENS
     expected = dictated_logits(plain, *compared)
-    plain_speeds = _time(plain, max(callers), prompt_tokens, min(steps, _PLAIN_STEPS))
-    checks, began_at = SelfChecks(), time.perf_counter()
-    context_tokens = max(_CONTEXT_TOKENS, 2 * (prompt_tokens + steps))
-    decoder = preallocate(plain, max(callers), context_tokens, checks)
+    plain_speeds = _time(plain, max(_CALLERS), prompt_tokens, min(steps, _PLAIN_STEPS))
+    began_at = time.perf_counter()
+    decoder = preallocate(plain, max(_CALLERS), _CONTEXT_TOKENS, checks)
     warm_up_s = time.perf_counter() - began_at
     logits = dictated_logits(decoder, *compared)
     checks.passes("text decoder", lambda: require_same_logits(logits, expected, dtype))
     return {
         "model": "Qwen3-4B, random weights" if is_full_size else "tiny Qwen3, random weights",
-        "device": torch.cuda.get_device_name(device) if is_full_size else device.type,
-        "dtype": str(dtype).removeprefix("torch."),
         "prompt_tokens": prompt_tokens,
-        "equals_plain": not checks.failed,
         "logit_error": logit_error(logits, expected),
-        "failed_self_checks": list(checks.failed),
         "warm_up_s": round(warm_up_s, 2),
-        "runs": [_time(decoder, count, prompt_tokens, steps) for count in callers],
+        "runs": [_time(decoder, count, prompt_tokens, steps) for count in _CALLERS],
+        "h100_target_tokens_per_s_each_of_8": _H100_TARGET_TOKENS_PER_S,
         "plain_run": plain_speeds,
     }
 
@@ -128,29 +115,3 @@ def _step(decoder: TextDecoder, jobs: Sequence[Generation]) -> int:
             raise outcome
         count += len(outcome[0])
     return count
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Check and time the text decoder.")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--callers", type=_positive, nargs="+", default=[1, 8, 16])
-    parser.add_argument("--prompt-tokens", type=_positive, default=1000)
-    parser.add_argument("--steps", type=_positive, default=200)
-    flags = parser.parse_args()
-    try:
-        device = pick_device(flags.device)
-    except (RuntimeError, ValueError) as error:
-        parser.error(f"--device {flags.device}: {error}")
-    report = bench_text_decoder(device, flags.callers, flags.prompt_tokens, flags.steps)
-    print(json.dumps(report, indent=2))
-    return 0 if report["equals_plain"] else 1
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("give a number of at least 1")
-    return int(text)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
