@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 IN_PARALLEL := --dist loadfile --no-loadscope-reorder --numprocesses
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run unit quick test lint luacheck redis chromium corpus chat-models deploy-tools stock-clients
+.PHONY: run unit quick test lint luacheck redis chromium corpus chat-models mimi deploy-tools stock-clients
 
 run: $(VENV)/.installed redis
 	@exec $(BIN)/duplexfleet up $(ARGS)
@@ -22,7 +22,7 @@ quick: $(VENV)/.installed-dev redis
 	$(PYTEST) tests/unit tests/integration $(ARGS)
 
 # Three processes suit two cores, because many tests mostly wait.
-test: lint redis chromium corpus chat-models deploy-tools stock-clients
+test: lint redis chromium corpus chat-models mimi deploy-tools stock-clients
 	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)
 
 lint: $(VENV)/.installed-dev luacheck
@@ -55,6 +55,10 @@ corpus: $(VENV)/.installed
 
 chat-models: $(VENV)/.installed-dev
 	@$(BIN)/python -m tests.support.chat_models
+
+# The real weights of the lockstep models' codec (385 MB).
+mimi: $(VENV)/.installed-dev
+	@$(BIN)/python -m tests.support.mimi_files
 
 # kustomize, Docker Compose, promtool and npm, to check the deployment's files; curl and jq for the docs.
 deploy-tools: $(VENV)/.installed

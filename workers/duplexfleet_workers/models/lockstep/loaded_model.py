@@ -9,6 +9,7 @@ from duplexfleet.errors import Code, FleetError, SetupError, excerpt
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.lockstep.engine.codec_engine import CodecEngine, load_codec_engine
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     Sampling,
     SystemPrompt,
@@ -17,6 +18,7 @@ from duplexfleet_workers.models.lockstep.engine.datatypes import (
 )
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
 from duplexfleet_workers.models.lockstep.engine.loading import (
+    CODEC_DTYPE,
     CONFIG_FILE,
     MIMI_FILE,
     MOSHI_FILE,
@@ -26,6 +28,7 @@ from duplexfleet_workers.models.lockstep.engine.loading import (
     load_engine,
     random_voice,
 )
+from duplexfleet_workers.models.lockstep.engine.mimi.transformers_layout import is_mimi_folder
 from duplexfleet_workers.models.lockstep.engine.protocol import LockstepEngine
 from duplexfleet_workers.models.lockstep.settings import DEFAULT_MODEL, LockstepSettings
 from duplexfleet_workers.models.lockstep.tokenizer import (
@@ -55,7 +58,13 @@ class LoadedModel:
     checks: SelfChecks = field(default_factory=SelfChecks)
 
     @property
+    def is_codec_only(self) -> bool:
+        return isinstance(self.engine, CodecEngine)
+
+    @property
     def description(self) -> str:
+        if self.is_codec_only:
+            return "Only the Mimi codec, for building clients: it returns the caller's own audio."
         if self.id in RANDOM_MODELS:
             return "Random weights, for tests and timing: its speech is noise."
         return f"{'PersonaPlex' if self.engine.is_personaplex else 'Moshi'}, in 80 ms lockstep."
@@ -106,6 +115,10 @@ def load_model(settings: LockstepSettings) -> LoadedModel:
     device, dtype = hub.placement(settings)
     name = settings.model or DEFAULT_MODEL
     source = name if name in RANDOM_MODELS else hub.download(name, files=_FILES)
+    if name not in RANDOM_MODELS and is_mimi_folder(Path(source)):
+        with hub.loading(name, device, CODEC_DTYPE):
+            codec_engine = load_codec_engine(Path(source), device, settings.slots)
+        return LoadedModel(name, codec_engine, PlaceholderTokenizer(), {}, settings)
     cache, checks = CacheOptions(settings.kv_cache, settings.context), SelfChecks()
     with hub.loading(name, device, dtype):
         engine = load_engine(

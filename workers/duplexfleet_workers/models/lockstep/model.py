@@ -14,7 +14,7 @@ from duplexfleet_workers.sdk.settings import ModelSettings
 
 
 class LockstepModel(Model):
-    """Serves Moshi or PersonaPlex. It owns the engine and the scheduler that drives it.
+    """Serves Moshi, PersonaPlex or Mimi alone. It owns the engine and the scheduler that drives it.
 
     It reports itself overloaded while ticks are too slow. If the engine keeps failing, `run` raises
     and the worker exits.
@@ -34,7 +34,7 @@ class LockstepModel(Model):
             id=loaded.id,
             description=loaded.description,
             input_modalities=("audio",),
-            output_modalities=("audio", "text"),
+            output_modalities=("audio",) if loaded.is_codec_only else ("audio", "text"),
             proactive=True,
             setup_type=LockstepSetup,
             voices=tuple(loaded.voices),

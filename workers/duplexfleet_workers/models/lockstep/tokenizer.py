@@ -38,7 +38,7 @@ class SentencePieceTokenizer:
 
 
 class PlaceholderTokenizer:
-    """For random weights, whose tokens mean nothing. Each is shown as its number."""
+    """For a model whose text, if it makes any, means nothing. A token is shown as its number."""
 
     def encode(self, text: str) -> list[int]:
         choices = _TOKEN_COUNT - _FIRST_WORD_TOKEN

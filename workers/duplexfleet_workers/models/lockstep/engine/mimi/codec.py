@@ -6,6 +6,7 @@ they update state in place, and they never wait for the device.
 
 from collections.abc import Mapping
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -162,3 +163,15 @@ class Mimi:
         self.reset(row)
         for name, view in views.items():
             view.copy_(state[name])
+
+    def export_bytes(self, row: int) -> bytes:
+        """The row's state as a checkpoint stores it."""
+        return safetensors.torch.save(self.export(row))
+
+    def restore_bytes(self, row: int, data: bytes) -> None:
+        """Load what `export_bytes` gave, or raise `ValueError` and change nothing."""
+        try:
+            state = safetensors.torch.load(data)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"the codec's state is damaged: {error}") from error
+        self.restore(row, state)

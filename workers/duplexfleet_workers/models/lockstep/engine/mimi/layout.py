@@ -44,6 +44,15 @@ class MimiConfig:
     context_steps: int = 250
     code_width: int = 256
     stored_codebooks: int = 32  # Only the first `CODEBOOKS` are used.
+    # Mimi was trained with every step attending to `context_steps` keys, and so it runs on a whole
+    # clip. In Kyutai's streaming code a frame's second step overwrites the oldest key of its first,
+    # which changes some codes. Moshi is served with that code, so it is the default.
+    keeps_oldest_key: bool = False
+
+    @property
+    def ring_steps(self) -> int:
+        """How many steps' keys and values a row holds, which is always whole frames."""
+        return self.context_steps + STEPS_PER_FRAME * self.keeps_oldest_key
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):

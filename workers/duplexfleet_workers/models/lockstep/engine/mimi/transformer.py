@@ -53,11 +53,11 @@ class MimiTransformer:
             _MimiLayer.load(weights, f"{half}_transformer.transformer.layers.{at}", to_device)
             for at in range(config.layers)
         ]
-        self._masks = to_device(_ring_masks(config.context_steps))
+        self._masks = to_device(_ring_masks(config.ring_steps, config.context_steps))
         device, channels = self._masks.device, config.width // config.heads
         # [row, layer, key or value, head, index, channel]. Inactive rows write to the indices past
-        # the context, which are never read.
-        length = config.context_steps + STEPS_PER_FRAME
+        # the ring's end, which are never read.
+        length = config.ring_steps + STEPS_PER_FRAME
         self.ring = self._masks.new_zeros((rows, config.layers, 2, config.heads, length, channels))
         self._steps = torch.arange(STEPS_PER_FRAME, device=device)
         # The angles are float64. Late in a long call, float32 could not tell two steps apart.
@@ -68,11 +68,11 @@ class MimiTransformer:
     def __call__(self, signal: Tensor, frames: Tensor, active: Tensor) -> Tensor:
         """Transform [row, step * channel] in place, for rows that have seen `frames` frames."""
         rows, config = signal.shape[0], self._config
-        context, heads, width = config.context_steps, config.heads, config.width
-        ring_frames = context // STEPS_PER_FRAME
+        ring_steps, heads, width = config.ring_steps, config.heads, config.width
+        ring_frames = ring_steps // STEPS_PER_FRAME
         frame_in_ring = frames % ring_frames
         phase = torch.minimum(frames, frame_in_ring + ring_frames)
-        mask = self._masks.index_select(0, phase)[..., :context]
+        mask = self._masks.index_select(0, phase)[..., :ring_steps]
         indices = self._steps_of(torch.where(active, frame_in_ring, ring_frames))
         indices = indices.view(rows, 1, 1, -1, 1).expand(-1, 2, heads, -1, width // heads)
         angles = self._steps_of(frames).view(-1, 1, 1) * self._radians_per_step
@@ -85,7 +85,7 @@ class MimiTransformer:
             # [row, query or key or value, head, step, channel]
             projected = projected.view(rows, STEPS_PER_FRAME, 3, heads, -1).permute(0, 2, 3, 1, 4)
             ring.scatter_(3, indices, projected[:, 1:])
-            keys, values = ring.narrow(3, 0, context).unbind(1)
+            keys, values = ring.narrow(3, 0, ring_steps).unbind(1)
             attended = scaled_dot_product_attention(projected[:, 0], keys, values, mask)
             hidden.addmm_(attended.transpose(1, 2).reshape(-1, width), layer.attention_out)
             normed = torch.layer_norm(hidden, (width,), *layer.mlp_norm)
@@ -94,7 +94,7 @@ class MimiTransformer:
 
     def filled(self, row: int, frames: int) -> Tensor:
         """Return a view of the part of a row's ring that is in use after `frames` frames."""
-        return self.ring[row, ..., : min(frames * STEPS_PER_FRAME, self._config.context_steps), :]
+        return self.ring[row, ..., : min(frames * STEPS_PER_FRAME, self._config.ring_steps), :]
 
     def _steps_of(self, frames: Tensor) -> Tensor:
         return torch.add(self._steps, frames[:, None], alpha=STEPS_PER_FRAME)
@@ -108,14 +108,14 @@ def _apply_rope(projected: Tensor, rotations: Tensor, heads: int) -> Tensor:
     return precise.to(projected.dtype)
 
 
-def _ring_masks(context: int) -> Tensor:
+def _ring_masks(ring_steps: int, context_steps: int) -> Tensor:
     """Return additive attention masks, as [frame, 1, step, index], for two laps of the ring.
 
-    Every later lap is like the second. A frame's steps are written together, as in Kyutai's
-    streaming code, so the first step of a frame sees one key fewer than the context.
+    Every later lap is like the second. A frame's steps are written together, so in a ring that is
+    no longer than the context, the first of them sees one key fewer.
     """
-    steps = torch.arange(2 * context).view(-1, 1, STEPS_PER_FRAME, 1)
+    steps = torch.arange(2 * ring_steps).view(-1, 1, STEPS_PER_FRAME, 1)
     newest = steps[:, :, -1:]
-    cached_step = newest - (newest - torch.arange(context)) % context  # At each index of the ring.
-    masks = torch.where((cached_step >= 0) & (cached_step <= steps), 0.0, -torch.inf)
-    return pad(masks, (0, -context % _MASK_ALIGNMENT))
+    cached_step = newest - (newest - torch.arange(ring_steps)) % ring_steps  # At each index.
+    is_seen = (cached_step >= 0) & (cached_step <= steps) & (cached_step > steps - context_steps)
+    return pad(torch.where(is_seen, 0.0, -torch.inf), (0, -ring_steps % _MASK_ALIGNMENT))
