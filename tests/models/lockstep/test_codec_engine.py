@@ -64,7 +64,8 @@ def test_rows_that_join_pause_and_wrap_equal_transformers_on_whole_clips(folder,
         np.testing.assert_array_equal(tokens_of(outputs[row]), codes[0].T)
         ours = np.concatenate([output.audio for output in outputs[row]])
         np.testing.assert_allclose(ours, audio, atol=1e-4, rtol=0)
-        assert len(codes.unique()) > 50 and audio.std() > 0.01  # Or equality would mean little.
+        assert len(codes.unique()) > 50  # Or equality would mean little.
+        assert audio.std() > 0.01
 
 
 @pytest.mark.parametrize("frames", [3, 2 * WINDOW_FRAMES + 3])
@@ -118,11 +119,11 @@ async def test_it_says_what_it_is_and_takes_no_voice_or_persona(folder):
 
 @pytest.mark.parametrize("is_drain", [True, False])
 async def test_a_call_that_moves_has_each_frame_answered_once(folder, is_drain):
-    clip = noise(2 * WINDOW_FRAMES)
+    clip = noise(4 * WINDOW_FRAMES)
     expected, text = driven(folder, clip.ravel())
     script = [*(audio_event(part.ravel()) for part in np.split(clip, 5)), e.Finish()]
     async with offline.loaded(LockstepModel, model=str(folder), device="cpu") as model:
-        output = await moved(model, script, moves=4, waits=40, is_drain=is_drain, is_live=False)
+        output = await moved(model, script, moves=12, waits=80, is_drain=is_drain, is_live=False)
     assert (len(sound_of(output)), text) == (clip.size, "")
     if is_drain:
         np.testing.assert_array_equal(sound_of(output), expected.clip(-1, 1))

@@ -68,9 +68,9 @@ def assert_equal_but_for_ties(ours, theirs, asked):
     for frame in (ours != theirs).any(dim=1).nonzero().flatten():
         codebook = int((ours[frame] != theirs[frame]).nonzero()[0])
         vectors, entries = asked[codebook]
-        chosen = entries[[ours[frame, codebook], theirs[frame, codebook]]]
+        chosen = entries[torch.stack([ours, theirs])[:, frame, codebook]]
         our_distance, their_distance = (chosen - vectors[frame]).norm(dim=1)
-        assert our_distance < their_distance * (1 + TIE), (frame, codebook)
+        assert our_distance < their_distance * (1 + TIE), f"frame {frame}, codebook {codebook}"
 
 
 def test_streaming_in_a_batch_equals_transformers_on_whole_clips():
