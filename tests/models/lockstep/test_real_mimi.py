@@ -24,7 +24,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 # Two distances to codebook entries that are this close, as a ratio, may be ranked either way.
-TIE = 1e-4
+TIE = 1e-5
 
 
 def frames_of(*recordings):
