@@ -77,7 +77,8 @@ async def _talk_in_lockstep(settings: TalkSettings, question: Samples) -> bytes:
                 else:
                     sound += audio.encode(answer, PCM_24K)
                     progress.advance(bar, len(answer))
-    print(f"Assistant: {text.strip()}")
+    if text.strip():
+        print(f"Assistant: {text.strip()}")
     return bytes(sound)
 
 

@@ -6,9 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from duplexfleet_workers.models.lockstep.engine.codec_replay import CODEC_REPLAY_FRAMES, CodecReplay
+from duplexfleet_workers.models.lockstep.engine.codec_replay import (
+    CODEC_REPLAY_FRAMES,
+    CodecReplay,
+    batch_of,
+    replay_chunk,
+)
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     CallSnapshot,
     OutputFrame,
@@ -84,26 +88,19 @@ class CodecEngine:
         self._starting[row] = replay
 
     def prefill(self) -> list[int]:
-        """Replay one frame of the oldest row that is starting, and return it if it is now ready.
+        """Replay a chunk of every row that is starting, and return those that are now ready.
 
-        If that raises, the row is stopped and the others are unharmed.
+        If that raises, the oldest of them is stopped.
         """
-        if not self._starting:
-            return []
-        replay = self._starting[row := self.next_prefill_row]
         try:
-            if replay.input_frames:
-                self._codec.encode(*self._batch({row: replay.input_frames.popleft()}))
-            if replay.output_codes:
-                self._codec.decode(*self._batch({row: replay.output_codes.popleft()}))
+            done_rows = replay_chunk(self._codec, self._device, self._starting)
         except BaseException:
-            self.stop(row)
+            self.stop(self.next_prefill_row)
             raise
-        if not replay.is_done:
-            return []
-        del self._starting[row]
-        self._ready.add(row)
-        return [row]
+        for row in done_rows:
+            del self._starting[row]
+        self._ready.update(done_rows)
+        return done_rows
 
     def tick(self, frames: Mapping[int, NDArray[np.float32]]) -> dict[int, OutputFrame]:
         for row, frame in frames.items():
@@ -112,7 +109,7 @@ class CodecEngine:
                 raise ValueError(f"a frame is {FRAME_SAMPLES} samples, not {list(frame.shape)}")
         if not frames:
             return {}
-        pcm, active = self._batch(frames)
+        pcm, active = batch_of(frames, self._device)
         # One NaN sample would stay in the encoder's state, and spoil all of the call's later input.
         codes = self._codec.encode(pcm.nan_to_num(0, 0, 0), active)
         audio = self._codec.decode(codes, active).numpy(force=True)
@@ -129,13 +126,6 @@ class CodecEngine:
     def codec_state(self, row: int) -> bytes:
         self._check_ready(row)
         return self._codec.export_bytes(row)
-
-    def _batch(self, values: Mapping[int, NDArray[np.generic]]) -> tuple[Tensor, Tensor]:
-        """Return a batch of every row up to the highest of these, and which of them are active."""
-        rows, filler = range(max(values) + 1), next(iter(values.values()))
-        batch = torch.from_numpy(np.stack([values.get(row, filler) for row in rows]))
-        active = torch.tensor([row in values for row in rows])
-        return batch.to(self._device), active.to(self._device)
 
     def _check_ready(self, row: int) -> None:
         if row not in self._ready:

@@ -1,15 +1,14 @@
 """Rebuilding the codec's state after a crash, from each call's last audio and codes."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from duplexfleet_workers.models.lockstep.engine.mimi.codec import FRAME_SAMPLES
-from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork
+from duplexfleet_workers.models.lockstep.engine.mimi.codec import FRAME_SAMPLES, Mimi
 from duplexfleet_workers.models.lockstep.engine.streams import Tokens
 
 CODEC_REPLAY_FRAMES = 25  # At most this many last frames are run through the codec again.
@@ -30,25 +29,25 @@ class CodecReplay:
         return not (self.input_frames or self.output_codes)
 
 
-def replay_chunk(network: MoshiNetwork, replays: Mapping[int, CodecReplay]) -> None:
-    """Advance all of these rows together, which costs the codec no more than the highest alone."""
+def replay_chunk(
+    codec: Mimi, device: torch.device, replays: Mapping[int, CodecReplay]
+) -> list[int]:
+    """Advance all of these rows together, and return those that are done.
+
+    That costs the codec no more than the highest of them alone.
+    """
     for _ in range(_FRAMES_PER_CHUNK):
-        for run, queues in (
-            (network.codec.encode, ((row, each.input_frames) for row, each in replays.items())),
-            (network.codec.decode, ((row, each.output_codes) for row, each in replays.items())),
-        ):
-            if batch := _next_batch(queues, network.device):
-                run(*batch)
-    network.synchronize()
+        if audio := {r: e.input_frames.popleft() for r, e in replays.items() if e.input_frames}:
+            codec.encode(*batch_of(audio, device))
+        if codes := {r: e.output_codes.popleft() for r, e in replays.items() if e.output_codes}:
+            codec.decode(*batch_of(codes, device))
+    return [row for row, replay in replays.items() if replay.is_done]
 
 
-def _next_batch(
-    queues: Iterable[tuple[int, deque[Any]]], device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Take a frame from each queue that has one. Return the batch, and which rows are active."""
-    frames = {row: queue.popleft() for row, queue in queues if queue}
-    if not frames:
-        return None
-    rows, filler = range(max(frames) + 1), next(iter(frames.values()))
-    batch = torch.from_numpy(np.stack([frames.get(row, filler) for row in rows]))
-    return batch.to(device), torch.tensor([row in frames for row in rows], device=device)
+def batch_of(
+    by_row: Mapping[int, NDArray[Any]], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a batch of every row up to the highest of these, and which of them are active."""
+    rows, filler = range(max(by_row) + 1), next(iter(by_row.values()))
+    batch = torch.from_numpy(np.stack([by_row.get(row, filler) for row in rows]))
+    return batch.to(device), torch.tensor([row in by_row for row in rows], device=device)

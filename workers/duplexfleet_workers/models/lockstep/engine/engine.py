@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -121,7 +120,7 @@ class Engine:
         network, prefixes = self._network, self._prefixes
         prefill = Prefill(network, prefixes, row, prompt, sampling, snapshot, max_frames)
         if snapshot and snapshot.codec is not None:
-            self._network.codec.restore(row, _read_codec_state(snapshot.codec))
+            self._network.codec.restore_bytes(row, snapshot.codec)
         elif positions:
             self._network.codec.restore(row, self._codec_after_prompt)
         else:
@@ -190,7 +189,7 @@ class Engine:
     def codec_state(self, row: int) -> bytes:
         """Export a ready row's codec state, for `CallSnapshot.codec`."""
         self._check_ready(row)
-        return safetensors.torch.save(self._network.codec.export(row))
+        return self._network.codec.export_bytes(row)
 
     def _advance(self, row: int) -> list[int]:
         if (starting := self._starting.get(row)) is None:
@@ -199,8 +198,9 @@ class Engine:
             return []
         if starting.replay is not None:
             replays = {r: each.replay for r, each in self._starting.items() if each.replay}
-            replay_chunk(self._network, replays)
-            return [r for r, replay in replays.items() if replay.is_done]
+            done_rows = replay_chunk(self._network.codec, self._network.device, replays)
+            self._network.synchronize()  # The scheduler times each chunk.
+            return done_rows
         if not starting.prefill.advance():
             return []
         if starting.replays_codec:
@@ -221,10 +221,3 @@ def _codec_state_after_prompt(network: MoshiNetwork) -> dict[str, Tensor]:
     codes = torch.tensor([SILENCE_CODES], device=network.device)
     network.codec.decode(codes, torch.ones(1, dtype=torch.bool, device=network.device))
     return network.codec.export(0)
-
-
-def _read_codec_state(data: bytes) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load(data)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"the codec's state is damaged: {error}") from error
