@@ -10,11 +10,13 @@ from duplexfleet_workers.models.common.thread_calls import ModelThreadCalls
 from duplexfleet_workers.models.voice.tts import kokoro, piper
 from duplexfleet_workers.models.voice.tts.local_voice import RATE_HZ, VOICE_FLAG, LocalVoice
 from duplexfleet_workers.models.voice.tts.phonemes import Phonemizer
+from duplexfleet_workers.models.voice.tts.pool import SynthesisPool
 from duplexfleet_workers.models.voice.tts.synthesizer import Synthesizer, Voice
 from duplexfleet_workers.sdk.batching import ModelThread
 from duplexfleet_workers.sdk.session import Session
 
 _MAX_THREADS = 8  # These networks are small, and gain little from more.
+_RESERVED_CORES = 2  # One for the thread that drives the GPU, and one for the event loop.
 
 
 class LocalSynthesizer(Synthesizer):
@@ -28,20 +30,24 @@ class LocalSynthesizer(Synthesizer):
     def __init__(self, models: list[LocalVoice], thread: ModelThread | None) -> None:
         """With a `thread`, Piper runs on that model thread, between the other stages' steps.
 
-        Without one it runs on the session's helper threads, in parallel with the other stages.
-        Kokoro always does, because its steps take seconds.
+        Kokoro's steps take seconds, so it then runs on the session's helper threads. Without a
+        `thread`, both run in a pool of their own, in parallel with the other stages.
         """
         self.id = " with ".join(dict.fromkeys(model.engine for model in models))
         self._models = {model.name: model for model in models}
         self.voices = tuple(Voice(name, model.language) for name, model in self._models.items())
-        self._model_thread_calls = ModelThreadCalls(thread) if thread else None
+        self._runner = (
+            ModelThreadCalls(thread)
+            if thread
+            else SynthesisPool(max(thread_count() - _RESERVED_CORES, 1))
+        )
 
     async def synthesize(
         self, session: Session, text: str, voice: Voice, speed: float
     ) -> AsyncGenerator[Samples, None]:
         model = self._models[voice.name]
-        calls = self._model_thread_calls if model.has_short_steps else None
-        run = calls.run if calls else session.run_blocking
+        would_stall = isinstance(self._runner, ModelThreadCalls) and not model.has_short_steps
+        run = session.run_blocking if would_stall else self._runner.run
         for phonemes in await session.run_blocking(model.phoneme_chunks, text, speed):
             yield await run(model.synthesize, phonemes, speed)
 
@@ -52,7 +58,7 @@ def load_local_synthesizer(
     """Download and load `--tts-voice`. This blocks, and raises `SetupError` for an unusable voice.
 
     With a `thread`, Piper speaks one chunk at a time, on all the cores. Pass none if a GPU needs
-    that thread: several sessions' speech is then made in parallel, on one core each.
+    that thread: a few sessions' speech is then made in parallel, on one core each.
     """
     return LocalSynthesizer(load_voices(voices, kokoro_model, thread is None), thread)
 
