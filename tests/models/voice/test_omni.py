@@ -389,6 +389,33 @@ async def test_a_checkpoint_that_lacks_weights_is_refused(folder, tmp_path):
         network.OmniNetwork(str(tmp_path), torch.device("cpu"), torch.float32)
 
 
+def test_the_weights_do_not_pass_through_the_hosts_memory(folder, monkeypatch):
+    devices = set()
+
+    def load_and_look(*arguments, load=network.load_whole, **options):
+        loaded = load(*arguments, **options)
+        devices.update(weight.device.type for weight in loaded.parameters())
+        return loaded
+
+    monkeypatch.setattr(network, "load_whole", load_and_look)
+    # The meta device stands for a GPU, and transformers' optional kernels refuse it.
+    monkeypatch.setattr(Qwen3OmniMoeForConditionalGeneration, "set_use_kernels", lambda *_: None)
+    network.OmniNetwork(folder, torch.device("meta"), torch.float32)
+    assert devices == {"meta"}
+
+
+async def test_cudnn_attention_is_off_in_every_step_and_only_there(tapped, monkeypatch):
+    seen = set()
+
+    def attend(*arguments, attend=torch.nn.functional.scaled_dot_product_attention, **options):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    await tapped.answer(CASES["audio"][0], until=lambda piece: not isinstance(piece, Text))
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+
+
 async def test_a_talker_that_never_ends_is_stopped(tapped, monkeypatch):
     monkeypatch.setattr(speech.Talker, "step", lambda self, token: (1, 2, 3, 4))
     answer = await tapped.answer(asking("Hello?", max_new_tokens=2))

@@ -5,6 +5,7 @@ the vocoder turns codes into sound. transformers' `generate` runs each to its en
 Here they alternate in short steps, with the same results.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -21,7 +22,9 @@ from transformers import (
     TopKLogitsWarper,
     WhisperFeatureExtractor,
 )
+from transformers.utils import is_accelerate_available
 
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.omni.sampling import sample
@@ -85,7 +88,13 @@ class OmniNetwork:
         self.vocabulary = Vocabulary(tokenizer)
 
         model = load_whole(
-            Qwen3OmniMoeForConditionalGeneration, folder, dtype=dtype, attn_implementation="sdpa"
+            Qwen3OmniMoeForConditionalGeneration,
+            folder,
+            dtype=dtype,
+            attn_implementation="sdpa",
+            # Each weight goes to the device as it is read. Without accelerate, which transformers
+            # demands for that, the host's memory must first hold them all.
+            device_map=device if is_accelerate_available() else None,
         )
         del model.thinker.model.visual
         self._model = model.to(device)
@@ -132,6 +141,24 @@ class OmniNetwork:
         seed: int,
     ) -> OmniSteps:
         """Do one short step for each `next`. Without a `voice` there is only text."""
+        steps = self._steps(inputs, max_new_tokens, temperature, voice, seed)
+        with contextlib.closing(steps):
+            while True:
+                # The caches grow, so nearly every step has attention of a new shape.
+                with without_cudnn_attention():
+                    step = next(steps, None)
+                if step is None:
+                    return
+                yield step
+
+    def _steps(
+        self,
+        inputs: OmniInput,
+        max_new_tokens: int,
+        temperature: float,
+        voice: str | None,
+        seed: int,
+    ) -> OmniSteps:
         talker = None if voice is None else Talker(self._model, voice, seed)
         thinker_steps = self._run_thinker(inputs, max_new_tokens, temperature, talker, seed + 1)
         if talker is not None:
