@@ -5,6 +5,7 @@ It is copied into the checkpoint's folder, so it imports nothing from this proje
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -23,6 +24,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 WIDTH, PATCH, MERGED = 32, 16, 4
 CODEC = 16, 150_000, 150_000
+MAX_FRAMES, MAX_PIXELS = 384, 4_000_000
 
 
 class TinyMageConfig(PreTrainedConfig):
@@ -116,6 +118,7 @@ class TinyMage(PreTrainedModel, GenerationMixin):
 class TinyMageProcessor:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
+        self.video_processor = SimpleNamespace(max_pixels=MAX_PIXELS)
 
     @classmethod
     def from_pretrained(cls, folder, **_):
@@ -152,6 +155,7 @@ class TinyMageProcessor:
         return BatchFeature(inputs)
 
     def _frames(self, video, video_backend, options):
+        max_pixels = MAX_PIXELS
         if isinstance(video, list):
             timed = list(enumerate(video))
         else:
@@ -159,6 +163,7 @@ class TinyMageProcessor:
                 video, format="mp4"
             ) as container:  # Blind to rotation, as many readers are.
                 timed = [(frame.time, frame.to_image()) for frame in container.decode(video=0)]
+                fps = container.streams.video[0].average_rate
             if video_backend == "codec":
                 config = options["codec_config"]
                 assert (config["patch"], config["max_pixels"], options["max_pixels"]) == CODEC
@@ -166,11 +171,19 @@ class TinyMageProcessor:
                 (config["cache_root"] / "canvas.jpg").touch()
                 timed = timed[-1:]
             else:
-                assert options["target_fps"] > 0
-                timed = timed[-options["num_frames"] :]
-        return [(at, self._patches(picture)) for at, picture in timed]
+                timed = self._sampled(timed, len(timed) / fps, **options)
+                max_pixels = self.video_processor.max_pixels
+        return [(at, self._patches(picture, max_pixels)) for at, picture in timed]
 
-    def _patches(self, picture):
-        rows = 4 if picture.height > picture.width else 2
+    def _sampled(self, timed, length_s, num_frames=8, max_frames=MAX_FRAMES, target_fps=None, **_):
+        """As in Mage-VL, a rate wins over `num_frames`, and a call's `max_pixels` is ignored."""
+        count = min(max(int(length_s * target_fps), 1), max_frames) if target_fps else num_frames
+        indices = np.linspace(0, len(timed) - 1, min(count, len(timed))).round()
+        return [timed[int(index)] for index in indices]
+
+    def _patches(self, picture, max_pixels):
+        """As in Mage-VL, a token stands for 32 by 32 pixels, so a larger frame has more of them."""
+        tokens = max(min(picture.width * picture.height, max_pixels) // (MERGED * PATCH**2), 1)
+        rows = 2 * tokens
         pixels = np.array(picture.resize((2 * PATCH, rows * PATCH)), dtype=np.float32) / 255
         return torch.from_numpy(pixels).reshape(2 * rows, -1)

@@ -1,5 +1,6 @@
 """Helios on tiny random weights, with diffusers' own pipelines as the oracle."""
 
+import contextlib
 import functools
 import json
 import shutil
@@ -20,7 +21,9 @@ from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.video.helios.pipeline import HeliosVideoPipeline
 from duplexfleet_workers.models.video.helios.pyramid import block_factor
+from duplexfleet_workers.models.video.model import VideoModel
 from duplexfleet_workers.models.video.settings import VideoSettings
+from tests.support.offline import loaded
 from tests.support.tiny_helios import VARIANTS, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")  # From diffusers' schedulers.
@@ -269,12 +272,13 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(helios, changes, problem):
 
 @pytest.mark.parametrize(
     ("variant", "expected"),
-    [("base", (50, 5.0, 16)), ("mid", (20, 5.0, 64)), ("distilled", (2, 1.0, 64))],
+    [("base", (50, 24, 5.0, 16)), ("mid", (20, 24, 5.0, 64)), ("distilled", (1, 16, 1.0, 64))],
 )
 def test_defaults_fit_the_checkpoint(helios, variant, expected):
     pipeline = helios(variant)
     steps = pipeline.complete(VideoSetup()).steps
-    assert (steps, pipeline.defaults.guidance_scale, pipeline.size_step_px) == expected
+    defaults = pipeline.defaults
+    assert (steps, defaults.fps, defaults.guidance_scale, pipeline.size_step_px) == expected
     assert (STEPS in pipeline.honours) == (variant != "base")
     assert ("is_amplify_first_chunk" in pipeline.honours) == (variant == "distilled")
 
@@ -311,6 +315,78 @@ def test_a_bad_option_is_named(helios, variant, name, value):
     with pytest.raises(FleetError) as caught:
         helios(variant).complete(setup_of({name: value}))
     assert (caught.value.code, caught.value.field) == (Code.INVALID_EVENT, f"extra_params.{name}")
+
+
+# Warming up.
+
+
+class Compiler:
+    """A backend of `torch.compile` that runs the traced graph, and saves building its kernels."""
+
+    def __init__(self, monkeypatch, spoil=lambda output: output):
+        self.graphs = self.runs = 0
+        self._spoil = spoil
+        torch.compiler.reset()
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=self.build))
+
+    def build(self, graph, _):
+        self.graphs += 1
+
+        def run(*inputs):
+            self.runs += 1
+            return [self._spoil(output) for output in graph(*inputs)]
+
+        return run
+
+
+@contextlib.asynccontextmanager
+async def warmed(pipeline, side_px, **settings):
+    """A worker's model with the same checkpoint as `pipeline`, and a smaller default size."""
+    async with loaded(VideoModel, model=pipeline.id, **{"device": "cpu"} | settings) as model:
+        model._pipeline.defaults = pipeline.defaults.but(width=side_px, height=side_px)
+        await model.warm_up()
+        yield model
+
+
+async def test_the_default_size_is_compiled_at_the_start_and_no_other_ever(helios, monkeypatch):
+    compiler, eager = Compiler(monkeypatch), helios("distilled")
+    async with warmed(eager, 128, compile_blocks="on") as model:
+        assert (compiler.graphs, list(model.failed_self_checks)) == (3, [])
+        for side_px, passes in ((128, 6), (64, 0)):
+            compiler.runs, fields = 0, {"width": side_px, "height": side_px, "steps": 1}
+            frames = chunk(opened(model._pipeline, **fields))
+            assert (compiler.graphs, compiler.runs) == (3, passes)
+            assert levels_apart(frames, chunk(opened(eager, **fields))).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda output: output.flip(1), lambda output: output * torch.nan, lambda _: 1 / 0],
+    ids=["wrong", "not a number", "raises"],
+)
+async def test_blocks_that_fail_their_check_are_reported_and_not_used(helios, monkeypatch, spoil):
+    compiler = Compiler(monkeypatch, spoil)
+    async with warmed(helios("base"), 32, compile_blocks="on") as model:
+        assert list(model.failed_self_checks) == ["compiled Helios blocks"]
+        frames = chunk(opened(model._pipeline, **SMALL))
+    assert compiler.runs == 1
+    assert np.array_equal(frames, chunk(opened(helios("base"), **SMALL)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"compile_blocks": "on", "max_pixels": 64 * 64}])
+async def test_nothing_is_compiled_on_a_cpu_or_for_a_size_over_the_limit(
+    helios, monkeypatch, settings
+):
+    compiler = Compiler(monkeypatch)
+    async with warmed(helios("base"), 128, **settings):
+        assert compiler.graphs == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_on_a_gpu_the_compiled_blocks_pass_their_check(helios, dtype):
+    async with warmed(helios("distilled"), 128, device="cuda", dtype=dtype) as model:
+        assert model._checks.passed == ["compiled Helios blocks"]
 
 
 # Loading.
@@ -362,11 +438,11 @@ def test_only_what_is_needed_is_downloaded(helios, monkeypatch):
     needed = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
     spare = ["transformer_ode/weights.safetensors", "vae/weights.bin", "transformer/code.py"]
 
-    def snapshot(name, allow_patterns):
+    def snapshot(name, revision, allow_patterns):
         fetched.extend(filter_repo_objects(needed + spare, allow_patterns=allow_patterns))
         return folder
 
-    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: folder / file)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file, revision: folder / file)
     monkeypatch.setattr(hub, "snapshot_download", snapshot)
     assert HeliosVideoPipeline(VideoSettings(device="cpu")).id == "BestWishYsh/Helios-Distilled"
     assert fetched == needed

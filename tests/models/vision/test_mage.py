@@ -1,13 +1,19 @@
 """The Mage-VL backend, on a tiny random checkpoint that has Mage-VL's interface."""
 
 import asyncio
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from duplexfleet.errors import FleetError, SetupError
 from duplexfleet.events import Error, Text, Visual
+from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.vision.mage import REMARK_PROMPT
 from duplexfleet_workers.models.vision.model import VisionModel
 from tests.support import footage
@@ -17,7 +23,10 @@ from tests.support.tiny_mage import write_tiny_mage
 from tests.support.wire import b64, dial, spoken
 
 TOKENS = 12
-DARK, BRIGHT = ([plain((level, level + n, level)) for n in range(3)] for level in (30, 220))
+FPS = 4.0  # That of the clips, so that every frame is taken.
+DARK, BRIGHT = (
+    [plain((level, level + n, level), (48, 40)) for n in range(3)] for level in (30, 220)
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +46,7 @@ def stock(folder, tmp_path):
             path.write_bytes(data)
         content = [{"type": "video"}] * len(clips) + [{"type": "text", "text": question}]
         prompt = processor.apply_chat_template([{"content": content}], False, True)
-        options = options or {"video_backend": "frames", "num_frames": 8, "target_fps": 1.0}
+        options = options or {"video_backend": "frames", "max_frames": 8, "target_fps": FPS}
         inputs = processor([prompt], list(map(str, paths)), "pt", False, **options)
         output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False, use_cache=False)
         return processor.tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]).strip()
@@ -47,7 +56,7 @@ def stock(folder, tmp_path):
 
 def mage(folder, **settings):
     defaults = {"trust_remote_code": True, "device": "cpu", "max_new_tokens": TOKENS}
-    return loaded(VisionModel, model=folder, **defaults | settings)
+    return loaded(VisionModel, model=folder, **defaults | {"target_fps": FPS} | settings)
 
 
 def video(frames, segment=None, **options):
@@ -131,7 +140,7 @@ async def test_the_threshold_decides(folder):
 
 
 async def test_phone_video_webm_and_pictures_reach_the_processor_upright(folder):
-    tall = footage.word("UP", (48, 96))
+    tall = Image.linear_gradient("L").convert("RGB").resize((48, 96))
     lying = [tall.rotate(90, expand=True)]
     async with mage(folder, window_size=1) as model:
         grids = []
@@ -150,6 +159,26 @@ async def test_phone_video_webm_and_pictures_reach_the_processor_upright(folder)
         assert torch.dist(pixels, clean, p=1) / clean.numel() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("length_s", "size", "num_frames", "expected_frames", "expected_tokens"),
+    [
+        (20, (64, 64), 8, 8, 8 * 4),
+        (3, (64, 64), 8, 3, 3 * 4),
+        (8, (1280, 720), 8, 8, 8 * 900),
+        (16, (1280, 720), 16, 16, 8192),
+    ],
+    ids=["long", "short", "large", "too large"],
+)
+async def test_a_clips_frames_and_tokens_are_bounded(
+    folder, tmp_path, length_s, size, num_frames, expected_frames, expected_tokens
+):
+    (path := tmp_path / "clip.mp4").write_bytes(clip([plain("red", size)] * length_s, fps=1))
+    async with mage(folder) as model:
+        segment = model._backend.network.read_frames(str(path), num_frames, target_fps=1.0)
+    grids = segment.patches["image_grid_thw"]
+    assert (len(grids), grids.prod(dim=1).sum() // 4) == (expected_frames, expected_tokens)
+
+
 async def test_bad_media_and_a_question_too_long_for_the_context_are_named(folder):
     async with mage(folder) as model, call(model) as session:
         with pytest.raises(FleetError, match="allowed container"):
@@ -165,6 +194,58 @@ async def test_remote_code_needs_consent(folder):
     with pytest.raises(SetupError, match="--trust-remote-code"):
         async with mage(folder, trust_remote_code=False):
             pass
+
+
+@pytest.fixture
+def hub_requests(folder, monkeypatch):
+    """The hub has the stand-in under Mage-VL's name, and its packages are all installed."""
+    requests = []
+
+    def file_of(name, file, revision):
+        requests.append((file, revision))
+        return Path(folder, file)
+
+    def snapshot(name, revision, allow_patterns):
+        requests.append(("weights", revision))
+        return folder
+
+    monkeypatch.setattr(hub, "hf_hub_download", file_of)
+    monkeypatch.setattr(hub, "snapshot_download", snapshot)
+    for module in ("cv2", "mamba_ssm", "selective_scan_cuda", "torchvision"):
+        monkeypatch.setitem(sys.modules, module, ModuleType(module))
+    return requests
+
+
+async def test_the_hubs_checkpoint_is_taken_at_one_revision(hub_requests):
+    async with mage("Microsoft/mage-vl"):
+        [(_, of_config), (_, of_weights)] = hub_requests
+    assert (of_config, len(of_config)) == (of_weights, 40)
+
+
+async def test_missing_and_broken_packages_are_named_before_the_download(
+    hub_requests, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    monkeypatch.delitem(sys.modules, "mamba_ssm")
+    (tmp_path / "mamba_ssm.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(
+        SetupError, match=r"cv2 .*, mamba_ssm \(undefined symbol\): .* `mage` extra"
+    ):
+        async with mage("microsoft/Mage-VL"):
+            pass
+    assert [file for file, _ in hub_requests] == ["config.json"]
+
+
+@pytest.mark.parametrize("method", ["_load_streammind_gate", "_sampled"])
+async def test_a_package_that_a_folders_code_imports_late_is_named_at_the_start(tmp_path, method):
+    code = tmp_path / method / "tiny_mage_code.py"
+    write_tiny_mage(code.parent)
+    before, signature, body = re.split(rf"(def {method}.*\n)", code.read_text())
+    code.write_text(f"{before}{signature}        __import__('absent_package')\n{body}")
+    with pytest.raises(SetupError, match="absent_package"):
+        async with mage(str(code.parent)) as model:
+            await model.warm_up()
 
 
 async def test_a_checkpoint_whose_gate_differs_from_the_cached_one_does_not_start(tmp_path):
@@ -185,5 +266,5 @@ async def test_the_original_servers_flags_and_example_client_work(folder, stock,
         await wire.append("video", {"kind": "video/mp4", "data": {"video_base64": b64(clip(DARK))}})
         events = await wire.until("response.done")
     assert len(events) == 1 + TOKENS + 1
-    options = {"video_backend": "frames", "num_frames": 2, "target_fps": 2.0}
+    options = {"video_backend": "frames", "max_frames": 2, "target_fps": 2.0}
     assert spoken(events) == stock([clip(DARK)], "What?", **options)

@@ -1,12 +1,13 @@
 """Checks of a kind's flags and packages, made before any weights are loaded.
 
-This module imports none of the optional packages, so that it can report the missing ones.
+Importing this module needs none of the optional packages, so that it can report the missing ones.
 """
 
+import importlib
 import importlib.util
 from typing import Any
 
-from duplexfleet.errors import MissingExtraError, SetupError
+from duplexfleet.errors import MissingExtraError, SetupError, excerpt
 from duplexfleet_workers.sdk.plugins import import_adapter
 from duplexfleet_workers.sdk.settings import ModelSettings
 
@@ -14,6 +15,21 @@ from duplexfleet_workers.sdk.settings import ModelSettings
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         raise MissingExtraError(extra)
+
+
+def require_imports(needed_by: str, extra: str, *modules: str) -> None:
+    """Import each module, since one that was compiled for another torch is found but fails."""
+    faults = []
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # A native extension can raise nearly any type as it loads.
+            faults.append(f"{module} ({excerpt(str(error), 160)})")
+    if faults:
+        raise SetupError(
+            f"{needed_by} cannot import {', '.join(faults)}: install the `{extra}` extra as "
+            "docs/deploy.md says"
+        )
 
 
 def refuse_adapter(kind: str, settings: ModelSettings) -> None:

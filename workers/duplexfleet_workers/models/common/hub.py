@@ -11,12 +11,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError
 
 from duplexfleet.errors import SetupError
+from duplexfleet_workers.models.common.checks import require_imports
 from duplexfleet_workers.sdk.settings import TorchSettings
 
 if TYPE_CHECKING:
@@ -26,6 +27,25 @@ log = logging.getLogger(__name__)
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.py"]
 _WRITE_ERRORS = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR
+
+
+class _RemoteCode(NamedTuple):
+    """What we know of a checkpoint that brings its own code."""
+
+    revision: str  # The one that our calls are written for. A later push to the hub is not run.
+    extra: str
+    modules: tuple[str, ...]  # What its code imports, some of it only when a caller needs it.
+
+
+# By hub name in lower case, since the hub ignores case.
+_REMOTE_CODE = {
+    "microsoft/mage-vl": _RemoteCode(
+        "d88b153285f1633a61b2f693c59c8576693af185",
+        "mage",
+        # mamba-ssm can be installed without its CUDA kernel, which the gate needs.
+        ("torchvision", "cv2", "mamba_ssm", "selective_scan_cuda"),
+    ),
+}
 
 
 def placement(settings: TorchSettings) -> tuple["torch.device", "torch.dtype"]:
@@ -55,17 +75,28 @@ def read_file(name: str, file: str) -> bytes:
 
     Call this within `fetching`, which turns its errors into `SetupError`.
     """
-    folder = Path(name).expanduser()
-    return Path(folder / file if folder.is_dir() else hf_hub_download(name, file)).read_bytes()
+    if (folder := Path(name).expanduser()).is_dir():
+        return (folder / file).read_bytes()
+    return Path(hf_hub_download(name, file, revision=_revision(name))).read_bytes()
 
 
 def download(name: str, flag: str = "--model", files: Sequence[str] = _FILES) -> str:
-    """Return the checkpoint's folder, fetching it with a progress bar if it is a hub name."""
+    """Return the checkpoint's folder, fetching it with a progress bar if it is a hub name.
+
+    The packages that its own code is known to need are checked first.
+    """
     if (folder := Path(name).expanduser()).is_dir():
         return str(folder)
+    if code := _REMOTE_CODE.get(name.lower()):
+        require_imports(name, code.extra, *code.modules)
     log.info("fetching %s, unless it is cached", name)
     with fetching(name, flag):
-        return str(snapshot_download(name, allow_patterns=list(files)))
+        return str(snapshot_download(name, revision=_revision(name), allow_patterns=list(files)))
+
+
+def _revision(name: str) -> str | None:
+    code = _REMOTE_CODE.get(name.lower())
+    return code.revision if code else None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from duplexfleet.errors import FleetError
 from duplexfleet.video import VideoSetup
 from duplexfleet_workers.models.common.checks import adapter_class, require_extra
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.video.scheduler import StepScheduler
 from duplexfleet_workers.models.video.settings import PREVIEW, VideoSettings
 from duplexfleet_workers.sdk.batching import ModelThread
@@ -40,7 +41,10 @@ class VideoModel(Model):
         self._settings = settings
         self._decoders = DecoderPool(settings)
         self._pipeline = pipeline = _pipeline_type(settings)(settings)
+        self._thread = thread
         self._scheduler = StepScheduler(thread)
+        self._checks = SelfChecks()
+        self.failed_self_checks = self._checks.failed
         self.spec = ModelSpec(
             id=pipeline.id,
             description=pipeline.description,
@@ -64,11 +68,12 @@ class VideoModel(Model):
             await asyncio.Future()
 
     async def warm_up(self) -> None:
-        """Generate one chunk, as small and in as few steps as the pipeline allows."""
+        """Let the pipeline warm its device up, and then generate its smallest, quickest chunk."""
         from duplexfleet_workers.models.video import setups
         from duplexfleet_workers.models.video.interaction.coordinator import Coordinator
 
         pipeline = self._pipeline
+        await self._thread.load(pipeline.warm_up_device, self._checks)
         side_px = -(-64 // pipeline.size_step_px) * pipeline.size_step_px
         requested = VideoSetup("a field", width=side_px, height=side_px, steps=1)
         setup = setups.settle(requested, pipeline, self._settings)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.video.interaction.handler import Handler
 from duplexfleet_workers.models.video.settings import VideoSettings
 
@@ -52,6 +53,9 @@ class VideoPipeline(ABC):
 
     def __init__(self, settings: VideoSettings) -> None:
         """Load the weights. This runs on the model's thread, so it may block."""
+
+    def warm_up_device(self, checks: SelfChecks) -> None:
+        """Compile and warm up for the default size, on the model's thread and with no deadline."""
 
     def complete(self, setup: VideoSetup) -> VideoSetup:
         """Check the options, and fill in the settings that depend on them, without blocking.

@@ -1,5 +1,7 @@
 """The video kind's flags."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from duplexfleet.limits import MAX_CLIP_S
@@ -21,4 +23,7 @@ class VideoSettings(TorchSettings, DecoderSettings):
     )
     ahead_chunks: float = Field(
         default=1.0, ge=0, description="how many chunks before its playback a chunk is begun"
+    )
+    compile_blocks: Literal["auto", "on", "off"] = Field(
+        default="auto", description="compile Helios's transformer at the start; auto: on CUDA"
     )

@@ -97,10 +97,18 @@ class MageBackend(VisionBackend):
     async def warm_up(self) -> None:
         """Also check our cached gate against the checkpoint's public one.
 
-        Raises `SetupError` if they differ, since ours rests on the checkpoint's private methods.
+        Raises `SetupError` if they differ, since ours rests on the checkpoint's private methods,
+        or if its processor lacks a package.
         """
-        clips, decoder = await self.on_thread(_test_clips), DecoderClient(self.decoders)
-        segments = [await self.on_thread(self.read, await self.rewrite(c, decoder)) for c in clips]
+        files, decoder = await self.on_thread(_test_clips), DecoderClient(self.decoders)
+        clips = [await self.rewrite(file, decoder) for file in files]
+        try:
+            segments = [await self.on_thread(self.read, clip) for clip in clips]
+        except ImportError as error:  # It imports its video reader only when it is given a file.
+            raise SetupError(
+                f"{self.model_id} cannot read a clip ({error}): install the `mage` extra as "
+                "docs/deploy.md says"
+            ) from error
         features = [await self.on_thread(self.network.gate_features, s) for s in segments]
         cached_score = await self.on_thread(self.network.gate_score, features)
         public_score = await self.on_thread(self.network.public_gate_score, segments)

@@ -4,6 +4,7 @@ The checkpoint's public gate takes raw segments and encodes each of them again a
 call the two steps that it is made of, and keep each segment's result from the first.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoProcessor
 
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.text.checkpoints import decoder_for
 from duplexfleet_workers.models.common.text.decoder import PromptPart
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
@@ -23,6 +25,8 @@ _VIDEO_BLOCK = "<|vision_start|><|video_pad|><|vision_end|>"
 _QUESTION_PLACEHOLDER = "\0question\0"
 _CODEC_PIXELS = 150_000
 _CODEC_TIMEOUT_S = 60
+_MAX_CLIP_TOKENS = 8192  # For all of a clip's frames. Eight frames of 720p fit without shrinking.
+_PIXELS_PER_TOKEN = 32 * 32
 
 MIN_CODEC_FRAMES = 8
 
@@ -51,7 +55,10 @@ class MageNetwork:
             folder, trust_remote_code=True, dtype=dtype, attn_implementation=attention
         )
         self._model = model.to(device).eval()
+        # The checkpoint would load its gate, and import mamba-ssm for it, only at the first use.
+        self._gate = model.model._load_streammind_gate()
         self._processor_lock = threading.Lock()
+        self._max_frame_pixels = self._processor.video_processor.max_pixels or math.inf
         self.device = device
         self.vocabulary = Vocabulary(self._processor.tokenizer)
         self.decoder = decoder_for(model, model.model.language_model)
@@ -67,11 +74,15 @@ class MageNetwork:
     def read_frames(
         self, video: str | list[Any], num_frames: int, target_fps: float
     ) -> MageSegment:
-        """`video` is a file's path, or pictures."""
+        """`video` is pictures, or the path of a file, which gives at most `num_frames` of them."""
+        share_pixels = _MAX_CLIP_TOKENS * _PIXELS_PER_TOKEN // num_frames
         # The processor stores these options on itself during a call, so calls must not overlap.
         with self._processor_lock:
+            # A call's own `max_pixels` is read only by the codec backend.
+            self._processor.video_processor.max_pixels = min(self._max_frame_pixels, share_pixels)
+            # Given a rate, the processor ignores `num_frames`, and only `max_frames` limits it.
             return self._read(
-                video, video_backend="frames", num_frames=num_frames, target_fps=target_fps
+                video, video_backend="frames", max_frames=num_frames, target_fps=target_fps
             )
 
     def read_codec(self, path: Path) -> MageSegment:
@@ -100,6 +111,7 @@ class MageNetwork:
         return MageSegment(inputs["input_ids"][0], patches)
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def gate_features(self, segment: MageSegment) -> Tensor:
         """Return the gate's input for one segment, as [1, frame, 1, width].
 
@@ -110,17 +122,20 @@ class MageNetwork:
         return tokens.mean(dim=2, keepdim=True)
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def gate_score(self, features: Sequence[Tensor]) -> float:
         ends = list(accumulate(part.shape[1] for part in features))
-        gate = self._model.model._load_streammind_gate()
-        return _open_probability(gate(torch.cat(list(features), dim=1), response_positions=ends))
+        logits = self._gate(torch.cat(list(features), dim=1), response_positions=ends)
+        return _open_probability(logits)
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def public_gate_score(self, segments: Sequence[MageSegment]) -> float:
         patches = [self._on_device(segment) for segment in segments]
         return _open_probability(self._model.streammind_gate_forward_segments(patches))
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def embed(self, segment: MageSegment) -> Tensor:
         """Return the segment's part of a prompt.
 

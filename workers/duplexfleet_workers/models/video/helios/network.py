@@ -1,5 +1,6 @@
 """Helios's text encoder, transformer and VAE."""
 
+import contextlib
 import copy
 import html
 import unicodedata
@@ -21,6 +22,10 @@ LATENT_FRAMES = 9  # In a chunk.
 # The older a part of the history, the coarser the patches in which the transformer reads it.
 _LONG_FRAMES, _MID_FRAMES, _SHORT_FRAMES = 16, 2, 1
 HISTORY_FRAMES = _LONG_FRAMES + _MID_FRAMES + _SHORT_FRAMES
+
+# How far a compiled pass may be from an eager one, as a share of its norm. Fused kernels round less
+# often, and in half precision that adds up over the blocks. A wrong kernel is off by far more.
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE = 0.005, 0.1
 
 # Helios's own pipeline straightens quotes and narrows full-width punctuation before it tokenises.
 _PLAIN_FORMS = {
@@ -64,6 +69,36 @@ class HeliosNetwork:
         self.chunk_frames: int = (LATENT_FRAMES - 1) * vae.scale_factor_temporal + 1
         self.patch: tuple[int, ...] = tuple(self._transformer.config.patch_size)
         self.stages: int = self._scheduler.config.stages
+        self._compiler_stance: str | None = None  # None until the blocks are to be compiled.
+
+    def compile_blocks(self, width_px: int, height_px: int) -> None:
+        """Compile the transformer's blocks for each stage of a video of this size.
+
+        Other sizes stay eager, since compiling for one would stall every video for a long time. If
+        the compiler fails, or its results are not the eager ones, this raises and all stay eager.
+        """
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(frames: int, stage_px: int = self.latent_px) -> Tensor:
+            shape = 1, self.channels, frames, height_px // stage_px, width_px // stage_px
+            return torch.randn(shape, generator=generator).to(self.device, self.dtype)
+
+        timestep, prompt = torch.tensor(500, device=self.device), self.encode_text("a field")
+        context = timestep, self.padded(prompt), noise(1), noise(HISTORY_FRAMES)
+        stages = [noise(LATENT_FRAMES, self.latent_px * 2**n) for n in range(self.stages)]
+        expected = [self.predict_flow(latents, *context).float() for latents in stages]
+        tolerance = _FLOAT32_TOLERANCE if self.dtype == torch.float32 else _HALF_TOLERANCE
+        try:
+            self._compiler_stance = "default"
+            self._transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+            for latents, eager in zip(stages, expected, strict=True):
+                compiled = self.predict_flow(latents, *context).float()
+                if not (error := float((compiled - eager).norm() / eager.norm())) <= tolerance:
+                    raise ValueError(f"their flow differs from the eager one by {error:.1%}")
+        except Exception:
+            self._compiler_stance = "force_eager"
+            raise
+        self._compiler_stance = "eager_on_recompile"
 
     def new_scheduler(self) -> Any:
         """A scheduler counts its steps and remembers their results, so it cannot be shared."""
@@ -101,18 +136,20 @@ class HeliosNetwork:
         anchor_at, long_at, mid_at, short_at, chunk_at = positions.split(
             [1, *parts, LATENT_FRAMES], dim=1
         )
-        flow: Tensor = self._transformer(
-            latents.to(self.dtype),
-            timestep[None],
-            prompt,
-            indices_hidden_states=chunk_at,
-            latents_history_long=long,
-            indices_latents_history_long=long_at,
-            latents_history_mid=mid,
-            indices_latents_history_mid=mid_at,
-            latents_history_short=torch.cat([anchor, short], dim=2),
-            indices_latents_history_short=torch.cat([anchor_at, short_at], dim=1),
-        ).sample
+        stance = self._compiler_stance
+        with torch.compiler.set_stance(stance) if stance else contextlib.nullcontext():
+            flow: Tensor = self._transformer(
+                latents.to(self.dtype),
+                timestep[None],
+                prompt,
+                indices_hidden_states=chunk_at,
+                latents_history_long=long,
+                indices_latents_history_long=long_at,
+                latents_history_mid=mid,
+                indices_latents_history_mid=mid_at,
+                latents_history_short=torch.cat([anchor, short], dim=2),
+                indices_latents_history_short=torch.cat([anchor_at, short_at], dim=1),
+            ).sample
         return flow
 
     def encode_still(

@@ -1,5 +1,6 @@
 """Helios as a `VideoPipeline`."""
 
+import logging
 from collections.abc import Generator
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 from duplexfleet.conversation import Notice
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.video import VideoSetup
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.video.helios.chunks import ChunkLoop
 from duplexfleet_workers.models.video.helios.denoising import DenoisingConfig
 from duplexfleet_workers.models.video.helios.loading import load
@@ -21,6 +23,8 @@ from duplexfleet_workers.models.video.helios.state import ClipState
 from duplexfleet_workers.models.video.interaction.prompt import PromptEmbeds, PromptHandler
 from duplexfleet_workers.models.video.pipeline import Clip, Conditions, Frames, VideoPipeline
 from duplexfleet_workers.models.video.settings import GPU_DEFAULT, VideoSettings
+
+log = logging.getLogger(__name__)
 
 _FIELDS = frozenset({"negative_prompt", "image", "steps", "guidance_scale"})
 
@@ -58,14 +62,37 @@ class HeliosVideoPipeline(VideoPipeline):
         self.chunk_frames = network.chunk_frames
         # The coarsest stage must still be made of whole patches.
         self.size_step_px = network.latent_px * max(network.patch[1:]) * 2 ** (network.stages - 1)
-        steps = 2 if variant.is_distilled else 20 if variant.is_pyramid else 50
+        # Only the distilled checkpoint can be made as fast as it plays. Its authors report 19.5
+        # frames a second on an H100, with one step a stage, so its default rate is below that.
+        steps = 1 if variant.is_distilled else 20 if variant.is_pyramid else 50
         self.defaults = VideoSetup(
             width=640,
             height=384,
-            fps=24.0,
+            fps=16.0 if variant.is_distilled else 24.0,
             steps=min(steps, settings.max_steps),
             guidance_scale=1.0 if variant.is_distilled else 5.0,
         )
+        self._settings = settings
+
+    def warm_up_device(self, checks: SelfChecks) -> None:
+        """A GPU chooses kernels and reserves memory by shape, so a small chunk would not warm it.
+
+        Nothing is done on a CPU unless it is asked for, nor if the default size is over the limit.
+        """
+        is_on_gpu, choice = self._network.device.type == "cuda", self._settings.compile_blocks
+        compiles = is_on_gpu if choice == "auto" else choice == "on"
+        width_px, height_px = self.defaults.size
+        if not (is_on_gpu or compiles) or width_px * height_px > self._settings.max_pixels:
+            return
+        if compiles:
+            log.info("compiling %s for %dx%d", self.id, width_px, height_px)
+            checks.passes(
+                "compiled Helios blocks", lambda: self._network.compile_blocks(width_px, height_px)
+            )
+        # Without guidance there is no zeroed step, so every stage has a pass of the transformer.
+        setup = self.defaults.but(prompt="a field", seed=0, steps=1, guidance_scale=1.0)
+        for _ in self.open(setup, None).generate({}):
+            pass
 
     def complete(self, setup: VideoSetup) -> VideoSetup:
         """`steps` counts for each stage. If the options list them by stage, report the largest."""
