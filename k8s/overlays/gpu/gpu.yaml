@@ -10,7 +10,7 @@ spec:
       containers:
         - name: duplexfleet
           env:
-            # With `auto`, a worker whose driver is broken would serve the CPU's model instead.
+            # With `auto`, a worker whose driver is too old or broken would serve the CPU's model instead.
             - {name: DUPLEXFLEET_DEVICE, value: cuda}
           resources:
             limits: {nvidia.com/gpu: 1}

@@ -1,4 +1,6 @@
 # An estimate, not a measurement. The host's memory holds the weights while they load.
+# For Mage-VL, give the container the worker-mage image, and set DUPLEXFLEET_MODEL and
+# DUPLEXFLEET_TRUST_REMOTE_CODE.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

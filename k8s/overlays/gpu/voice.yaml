@@ -1,4 +1,5 @@
-# An estimate, not a measurement. The host's memory holds the weights while they load.
+# An estimate, not a measurement. The host's memory holds the weights while they load,
+# except Qwen3-Omni's, which go straight to the GPU.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -42,7 +42,7 @@ class Container:
 
 def image(target):
     lines = re.sub(r"(?m)^#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text()).splitlines()
-    stages = {}
+    stages, stage = {}, []
     for word, _, rest in (line.partition(" ") for line in lines if line):
         if word == "FROM":
             parent, _, name = rest.split()

@@ -2,6 +2,7 @@
 
 import fnmatch
 import shutil
+import subprocess
 import sys
 import zipfile
 
@@ -19,6 +20,7 @@ PACKAGES = "gateway", "ops", "shared", "workers"
         ("gateway", ['"/src[otel]"']),
         ("worker-cpu", ["torch", '"/src[$EXTRAS]"']),
         ("worker-cuda", ["torch", '"/src[$EXTRAS]"']),
+        ("worker-mage", ["torch", '"/src[mage,otel]"']),
         ("worker-slim", ["silero-vad", '"/src[voice-core,otel]"']),
     ],
 )
@@ -30,6 +32,16 @@ def test_it_is_pinned_runs_as_a_numbered_user_and_has_torch_only_for_models(targ
     installs = [step for step in built.steps if "pip install" in step]
     assert all("--constraint" in step for step in installs)
     assert [step.split()[-1] for step in installs] == installed
+
+
+@pytest.mark.parametrize("index", ["", "https://download.pytorch.org/whl/cu126"])
+def test_torch_and_torchvision_come_from_the_index_that_is_named(index):
+    installs = [step for step in image("worker-mage").steps if "pip install" in step]
+    assert len(installs) == 2
+    for step in installs:
+        echo = ["sh", "-c", f"echo {step.partition('pip install')[2]}"]
+        words = subprocess.check_output(echo, env={"TORCH_INDEX": index}, text=True).split()
+        assert ("--extra-index-url" in words, index in words) == (bool(index), bool(index))
 
 
 def test_the_build_context_is_enough_for_the_whole_package(tmp_path):
