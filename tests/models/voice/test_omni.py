@@ -28,6 +28,9 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
 from duplexfleet.conversation import Message, Setup, Speech, ToolCall, ToolResult
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Text
+from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.voice import loading
+from duplexfleet_workers.models.voice.model import default_slots
 from duplexfleet_workers.models.voice.omni import model, network, speech
 from duplexfleet_workers.models.voice.omni.model import OmniModel
 from duplexfleet_workers.models.voice.prompt import Prompt
@@ -414,6 +417,13 @@ async def test_cudnn_attention_is_off_in_every_step_and_only_there(tapped, monke
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
     await tapped.answer(CASES["audio"][0], until=lambda piece: not isinstance(piece, Text))
     assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+
+
+async def test_a_gpu_worker_has_one_slot(folder):
+    settings = VoiceSettings(model=folder, device="cpu")
+    async with model_thread() as thread:
+        _, *sizing = loading._reply_model(settings, None, thread, SelfChecks())
+    assert default_slots(settings, "cuda", *sizing) == 1
 
 
 async def test_a_talker_that_never_ends_is_stopped(tapped, monkeypatch):

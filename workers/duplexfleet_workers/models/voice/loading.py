@@ -150,7 +150,7 @@ def _recognizer(
 def _reply_model(
     settings: VoiceSettings, server: Endpoint | None, thread: ModelThread, checks: SelfChecks
 ) -> tuple[ReplyModel, bool, int | None]:
-    """The model, whether this worker runs it in 8 bits, and its preallocated cache's slots."""
+    """The model, whether this worker runs it in 8 bits, and how many callers it has room for."""
     if settings.adapter:
         return _plug_in(settings.stage("llm")), False, None
     if server:
@@ -175,7 +175,8 @@ def _reply_model(
             is_quantised = has_8_bit_form(folder, settings.trust_remote_code)
     with hub.loading(name, device, dtype, is_quantised):
         if not is_chat_model:
-            return OmniModel(name, folder, device, dtype, settings, thread), False, None
+            # It does not batch, and by estimate one reply's frames take all of a GPU's time.
+            return OmniModel(name, folder, device, dtype, settings, thread), False, 1
         llm = LocalLlm(name, folder, device, dtype, settings, thread, checks)
         return llm, is_quantised, llm.cache_slots
 
