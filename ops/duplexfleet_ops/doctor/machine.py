@@ -14,6 +14,7 @@ import psutil
 
 from duplexfleet.errors import excerpt
 from duplexfleet_ops.doctor.findings import Finding
+from duplexfleet_workers.models.common.drivers import oldest_driver_for
 
 _GIB = 2**30
 _QUERY = "--query-gpu=name,memory.free,memory.total,driver_version", "--format=csv,noheader"
@@ -51,6 +52,10 @@ def check_devices(gpus: list[str], torch: TorchBuild | None, visible: str | None
     if gpus and not torch.cuda:
         fix = "install a CUDA build of torch; until then workers use the CPU"
         return Finding("devices", "warn", f"{found} has no CUDA", fix)
+    driver, needed = re.search(r"driver (\d+)", found), oldest_driver_for(torch.cuda)
+    if driver and needed and int(driver[1]) < needed:
+        fix = "update it, or install a torch for an older CUDA; until then workers use the CPU"
+        return Finding("devices", "warn", f"{found} needs driver {needed} or later", fix)
     if gpus and visible in ("", "-1"):
         fix = "unset CUDA_VISIBLE_DEVICES; until then workers use the CPU"
         return Finding("devices", "warn", f"{found}, but CUDA_VISIBLE_DEVICES hides them", fix)

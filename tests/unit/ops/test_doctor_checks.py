@@ -72,6 +72,8 @@ def test_what_is_wrong_with_a_pool(accepting, pool, status, words):
         (["L4"], None, None, "ok"),
         (["L4"], TorchBuild("2.13.0", "13.0"), "0", "ok"),
         (["L4"], TorchBuild("2.13.0", "13.0"), "", "warn"),
+        (["L4 (9 of 9 free, driver 580.1)"], TorchBuild("2.13.0", "13.0"), None, "ok"),
+        (["L4 (9 of 9 free, driver 570.1)"], TorchBuild("2.13.0", "13.0"), None, "warn"),
         (["L4"], TorchBuild("2.13.0+cpu", None), None, "warn"),
     ],
 )

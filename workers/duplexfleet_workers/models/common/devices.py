@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-log = logging.getLogger(__name__)
+from duplexfleet_workers.models.common.drivers import oldest_driver_for
 
-_OLDEST_DRIVERS = {"12": 525, "13": 580}  # By the major version of CUDA.
+log = logging.getLogger(__name__)
 
 
 def pick_device(name: str) -> torch.device:
@@ -67,7 +67,7 @@ def _gpu_fault() -> str | None:
     except RuntimeError as error:
         cause = " ".join(str(error).split()).partition(". ")[0]
     fault = f"PyTorch {torch.__version__} cannot use this machine's GPU ({cause})"
-    if driver := _OLDEST_DRIVERS.get(str(torch.version.cuda).partition(".")[0]):
+    if driver := oldest_driver_for(torch.version.cuda):
         fault += (
             f"; it is built for CUDA {torch.version.cuda}, which needs NVIDIA driver {driver} or "
             "later, so for an older driver install a torch that is built for an older CUDA"

@@ -8,8 +8,8 @@ from duplexfleet.media.clips import open_clip
 from duplexfleet.media.encoding import encode_mp4
 from duplexfleet.media.pictures import decode_picture, shrunk
 
-# Mage-VL's processor takes a fixed number of frames from even a short clip. When we sample a clip
-# for it, this rate keeps the frame rate from being the limit.
+# Mage-VL's processor samples the rewritten clip at a rate of its own. So that it has frames to
+# choose from, we limit only their number, and this rate is too high to limit anything.
 _ANY_FPS = 1000
 
 

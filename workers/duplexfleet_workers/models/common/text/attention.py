@@ -5,13 +5,11 @@ slice of the prompt of the row after them. The weights are read once for all of 
 attention needs to know which token belongs to which row.
 """
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -31,13 +29,6 @@ class Packing(Protocol):
 
         The inputs are [1, head, token, channel], and the result is [token, head, channel].
         """
-
-
-def without_cudnn_attention() -> AbstractContextManager[object]:
-    """On some GPUs torch tries cuDNN first, which stops to build a plan for every new shape."""
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    context: AbstractContextManager[object] = sdpa_kernel(backends)
-    return context
 
 
 @dataclass(frozen=True)

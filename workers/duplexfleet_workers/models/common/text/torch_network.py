@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.text.attention import (
     ATTENTION_NAME,
     Packing,
     TokenPacking,
-    without_cudnn_attention,
 )
 from duplexfleet_workers.models.common.text.kv_cache import BatchKVCache
 from duplexfleet_workers.models.common.text.network import TextNetwork

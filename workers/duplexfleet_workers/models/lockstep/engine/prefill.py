@@ -1,14 +1,13 @@
 """What a row reads before its first tick: its prompt, and after a move the call's history."""
 
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.lockstep.engine.codec_replay import CodecReplay
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
     STREAMS,
@@ -33,8 +32,6 @@ from duplexfleet_workers.models.lockstep.engine.streams import (
 # On a GPU, a smaller chunk would spend most of its time reading weights and launching kernels.
 _GPU_CHUNK_POSITIONS = 512
 _CPU_CHUNK_POSITIONS = 64
-# cuDNN's attention is left out: it stops to build a plan for every new length.
-_GPU_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def prompt_positions(prompt: SystemPrompt) -> int:
@@ -88,8 +85,7 @@ class Prefill:
 
     def advance(self) -> bool:
         """Do one chunk, and tell whether it was the last."""
-        on_gpu = self._network.device.type == "cuda"
-        with sdpa_kernel(_GPU_ATTENTION) if on_gpu else nullcontext():
+        with without_cudnn_attention():
             is_done = next(self._chunks, True) is True
         # Without this wait a GPU's chunks would seem to take no time, and a scheduler that times
         # them would queue many ahead of the next tick.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import WhisperForConditionalGeneration
 
-from duplexfleet_workers.models.common.text.attention import without_cudnn_attention
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.weights import load_whole
 from duplexfleet_workers.models.voice.stt.whisper_network import TokenSpan, WhisperNetwork
 
