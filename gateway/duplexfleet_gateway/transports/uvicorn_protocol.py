@@ -164,7 +164,11 @@ class BoundedWebSocket(WebSocketsSansIOProtocol):
     def _parse_batched(self) -> None:
         if data := self._batched:
             self._batched = b""
-            self._parse(data)
+            try:
+                self._parse(data)
+            except Exception as error:  # The event loop does the same if `data_received` raises.
+                self.logger.warning("a connection was cut, since its frames failed: %r", error)
+                self.transport.abort()
 
     @property
     def _has_session(self) -> bool:

@@ -48,3 +48,15 @@ async def test_a_close_that_waits_still_ends_a_resumable_call(fleet, reads, leav
         getattr(wire.socket.transport, leave)()
         # A gateway that had missed the close would hold the session, and never mark it closed.
         await eventually(lambda: fleet.redis.client.hget(session, "gateway_until") == b"0")
+
+
+async def test_a_waiting_read_that_cannot_be_handled_cuts_only_its_connection(fleet):
+    fleet.worker("echo")
+    gateway = fleet.gateway()
+    async with dial(gateway, model="echo") as neighbour, dial(gateway, model="echo") as wire:
+        await begin_the_wait(wire)
+        frames = Frame(Opcode.TEXT, b"\xff"), Frame(Opcode.CLOSE, Close(1000, "").serialize())
+        wire.socket.transport.write(b"".join(frame.serialize(mask=True) for frame in frames))
+        await wire.rest()
+        await eventually(lambda: gateway.active_sessions() == 1)
+        await begin_the_wait(neighbour)

@@ -77,3 +77,13 @@ def test_stale_windows_are_skipped_but_never_the_newest():
     assert backlog.take(now=0.1) == "a"
     assert backlog.take(now=5) == "c"
     assert drops == [1]
+
+
+def test_an_event_that_is_written_again_after_the_peer_has_read_it_leaves_no_backlog():
+    outbox = Outbox(1)
+    outbox.add(Audio(bytes(2 * SLICE_BYTES)))
+    outbox.on_stored(outbox.last_seq)
+    outbox.rewind()
+    outbox.on_stored(1)
+    outbox.on_peer_done(outbox.last_seq)
+    assert outbox.backlog_bytes == 0

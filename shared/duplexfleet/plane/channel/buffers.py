@@ -60,7 +60,8 @@ class Outbox:
     @property
     def backlog_bytes(self) -> int:
         """What is stored, and the peer could have been done with but is not."""
-        return self._backlog_bytes - min(self._partial_event_bytes, _PARTIAL_EVENT_BYTES)
+        # After a rewind, the peer can be done with the stored slices of an event that is not whole.
+        return max(self._backlog_bytes - min(self._partial_event_bytes, _PARTIAL_EVENT_BYTES), 0)
 
     @property
     def released_seq(self) -> int:
