@@ -54,7 +54,8 @@ NOT_RUN = {
     ("benchmarks", "engine.bench"): "It is a benchmark; tests/models/lockstep runs it briefly",
     ("benchmarks", "gpu_bench"): "It is a benchmark; tests/models/test_gpu_bench.py runs it",
     ("benchmarks", "--target peer"): "It needs llama.cpp's server, which takes minutes to compile",
-    ("deploy", "docker build"): "It needs Docker",
+    ("deploy", "docker build --target gateway"): "It needs Docker",
+    ("deploy", "TORCH_INDEX"): "It needs Docker, and a GPU build of torch",
     ("deploy", "docker compose up"): "It needs Docker",
     ("deploy", "kubectl apply -k"): "It needs a cluster",
 }
