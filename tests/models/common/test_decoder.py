@@ -75,6 +75,19 @@ def decode(decoder, schedule):
     return said, finished
 
 
+def assert_cached_turns_equal_generate(pair, decoder, callers):
+    histories, caches = [[] for _ in callers], [PromptCache() for _ in callers]
+    for turns in zip(*callers, strict=True):
+        schedule = {
+            Generation([history[:kept] + added], 6, cache): (0, stay)
+            for ((kept, added), stay), history, cache in zip(turns, histories, caches, strict=True)
+        }
+        said, finished = decode(decoder, schedule)
+        for job in schedule:
+            assert said[job] == pair.expected(job)[: None if job in finished else len(said[job])]
+        histories = [job.prompt[0] + said[job] for job in schedule]
+
+
 @pytest.fixture(scope="module", params=["Llama", "Qwen3"])
 def pair(request):
     return Pair(request.param)
@@ -107,17 +120,7 @@ TURNS = st.tuples(st.integers(0, 80), st.lists(st.integers(4, 47), min_size=1, m
     )
 )
 def test_a_prompt_cache_changes_no_output_however_the_history_is_edited_or_cut_off(pair, callers):
-    decoder, histories = pair.decoder(), [[] for _ in callers]
-    caches = [PromptCache() for _ in callers]
-    for turns in zip(*callers, strict=True):
-        schedule = {
-            Generation([history[:kept] + added], 6, cache): (0, stay)
-            for ((kept, added), stay), history, cache in zip(turns, histories, caches, strict=True)
-        }
-        said, finished = decode(decoder, schedule)
-        for job in schedule:
-            assert said[job] == pair.expected(job)[: None if job in finished else len(said[job])]
-        histories = [job.prompt[0] + said[job] for job in schedule]
+    assert_cached_turns_equal_generate(pair, pair.decoder(), callers)
 
 
 def test_a_cached_prompt_is_not_read_again(pair):

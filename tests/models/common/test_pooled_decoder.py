@@ -25,7 +25,14 @@ from duplexfleet_workers.models.common.text.runner import PassRunner, PassShape
 from duplexfleet_workers.models.common.text.sampling import NO_TOKEN, sample_batch, sampler
 from duplexfleet_workers.models.common.text.torch_network import TorchNetwork
 from duplexfleet_workers.models.gpu_bench.text import QWEN3_4B
-from tests.models.common.test_decoder import CALLERS, STOP, TURNS, Pair, decode
+from tests.models.common.test_decoder import (
+    CALLERS,
+    STOP,
+    TURNS,
+    Pair,
+    assert_cached_turns_equal_generate,
+    decode,
+)
 from tests.support.decode_budgets import (
     DeviceUse,
     OperationLog,
@@ -85,16 +92,7 @@ def test_output_equals_generate_as_callers_join_wait_and_leave(pair, decoder, ca
     )
 )
 def test_prompt_caches_change_no_output_when_edited_cut_off_or_evicted(pair, decoder, callers):
-    histories, caches = [[] for _ in callers], [PromptCache() for _ in callers]
-    for turns in zip(*callers, strict=True):
-        schedule = {
-            Generation([history[:kept] + added], 6, cache): (0, stay)
-            for ((kept, added), stay), history, cache in zip(turns, histories, caches, strict=True)
-        }
-        said, finished = decode(decoder, schedule)
-        for job in schedule:
-            assert said[job] == pair.expected(job)[: None if job in finished else len(said[job])]
-        histories = [job.prompt[0] + said[job] for job in schedule]
+    assert_cached_turns_equal_generate(pair, decoder, callers)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from duplexfleet_workers.models.lockstep.engine.arguments import (
+    check_frames,
+    check_ready,
+    check_row,
+)
 from duplexfleet_workers.models.lockstep.engine.codec_replay import (
     CODEC_REPLAY_FRAMES,
     CodecReplay,
@@ -73,8 +78,7 @@ class CodecEngine:
         sampling: Sampling,
         snapshot: CallSnapshot | None = None,
     ) -> None:
-        if not 0 <= row < self.rows:
-            raise ValueError(f"there is no row {row} among {self.rows}")
+        check_row(row, self.rows)
         replay = CodecReplay(None, np.empty((0, CODEBOOKS), np.int64))
         if snapshot is not None and snapshot.codec is not None:
             self._codec.restore_bytes(row, snapshot.codec)
@@ -103,10 +107,7 @@ class CodecEngine:
         return done_rows
 
     def tick(self, frames: Mapping[int, NDArray[np.float32]]) -> dict[int, OutputFrame]:
-        for row, frame in frames.items():
-            self._check_ready(row)
-            if frame.shape != (FRAME_SAMPLES,):
-                raise ValueError(f"a frame is {FRAME_SAMPLES} samples, not {list(frame.shape)}")
+        check_frames(frames, self._ready)
         if not frames:
             return {}
         pcm, active = batch_of(frames, self._device)
@@ -124,12 +125,8 @@ class CodecEngine:
         self._ready.discard(row)
 
     def codec_state(self, row: int) -> bytes:
-        self._check_ready(row)
+        check_ready(row, self._ready)
         return self._codec.export_bytes(row)
-
-    def _check_ready(self, row: int) -> None:
-        if row not in self._ready:
-            raise ValueError(f"row {row} is not ready")
 
 
 def load_codec_engine(folder: Path, device: torch.device, rows: int | None = None) -> CodecEngine:

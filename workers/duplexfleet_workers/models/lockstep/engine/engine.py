@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.lockstep.engine.arguments import (
+    check_frames,
+    check_ready,
+    check_row,
+)
 from duplexfleet_workers.models.lockstep.engine.backfill import RECENT_FRAMES, Backfill
 from duplexfleet_workers.models.lockstep.engine.codec_replay import CodecReplay, replay_chunk
 from duplexfleet_workers.models.lockstep.engine.datatypes import (
@@ -17,7 +22,6 @@ from duplexfleet_workers.models.lockstep.engine.datatypes import (
     Sampling,
     SystemPrompt,
 )
-from duplexfleet_workers.models.lockstep.engine.mimi.codec import FRAME_SAMPLES
 from duplexfleet_workers.models.lockstep.engine.network import MoshiNetwork, RowState
 from duplexfleet_workers.models.lockstep.engine.prefill import Prefill, prompt_positions
 from duplexfleet_workers.models.lockstep.engine.prefixes import PrefixCache
@@ -108,8 +112,7 @@ class Engine:
         snapshot: CallSnapshot | None = None,
     ) -> None:
         """Wipe the row and queue its prefill, or raise `ValueError` and change nothing."""
-        if not 0 <= row < self.rows:
-            raise ValueError(f"there is no row {row} among {self.rows}")
+        check_row(row, self.rows)
         if (positions := prompt_positions(prompt)) > self.max_prompt_positions:
             raise ValueError(
                 f"the prompt takes {positions} positions, and {self.max_prompt_positions} fit"
@@ -158,10 +161,7 @@ class Engine:
     @torch.inference_mode()
     def tick(self, frames: Mapping[int, NDArray[np.float32]]) -> dict[int, OutputFrame]:
         """Take one frame of audio for each of these rows, and answer it. Other rows stay as is."""
-        for row, audio in frames.items():
-            self._check_ready(row)
-            if audio.shape != (FRAME_SAMPLES,):
-                raise ValueError(f"a frame is {FRAME_SAMPLES} samples, not {list(audio.shape)}")
+        check_frames(frames, self._ready)
         if not frames:
             return {}
         states = {row: self._ready[row] for row in frames}
@@ -188,7 +188,7 @@ class Engine:
 
     def codec_state(self, row: int) -> bytes:
         """Export a ready row's codec state, for `CallSnapshot.codec`."""
-        self._check_ready(row)
+        check_ready(row, self._ready)
         return self._network.codec.export_bytes(row)
 
     def _advance(self, row: int) -> list[int]:
@@ -206,10 +206,6 @@ class Engine:
         if starting.replays_codec:
             starting.replay = starting.prefill.codec_replay()
         return [] if starting.replay and not starting.replay.is_done else [row]
-
-    def _check_ready(self, row: int) -> None:
-        if row not in self._ready:
-            raise ValueError(f"row {row} is not ready")
 
 
 def _codec_state_after_prompt(network: MoshiNetwork) -> dict[str, Tensor]:

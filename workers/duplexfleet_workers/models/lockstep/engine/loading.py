@@ -12,6 +12,7 @@ from torch import Tensor
 
 from duplexfleet_workers.models.common.attention.choice import choose_attention
 from duplexfleet_workers.models.common.self_checks import SelfChecks
+from duplexfleet_workers.models.common.slots import free_gpu_bytes
 from duplexfleet_workers.models.lockstep.engine.datatypes import VoicePrompt
 from duplexfleet_workers.models.lockstep.engine.depth import DepthTransformer
 from duplexfleet_workers.models.lockstep.engine.engine import Engine
@@ -172,8 +173,7 @@ def _plan_gpu_rows(
     wanted: int | None,
 ) -> int:
     codec = codec_for(1)  # This stays alive during the measurement, so its weights count as used.
-    torch.cuda.empty_cache()
-    free_bytes, _ = torch.cuda.mem_get_info(device)
+    free_bytes = free_gpu_bytes(device)
     fit = rows_that_fit(config, dtype, codec.row_bytes, free_bytes, kv_format)
     if fit < (wanted or 1):
         raise ValueError(
