@@ -16,7 +16,7 @@ from duplexfleet_gateway.dialects.base import Dialect
 from duplexfleet_gateway.metrics import GatewayMetrics
 from duplexfleet_gateway.session.connection import ClientConnection
 from duplexfleet_gateway.session.drain import STOP_GRACE_S, ConnectionSet, DrainSignals
-from duplexfleet_gateway.session.handler import SessionHandler
+from duplexfleet_gateway.session.handler import SessionHandler, WhileAdmitted
 from duplexfleet_gateway.session.newcomers import Newcomer, Newcomers
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_gateway.transports.base import ClientGoneError, Handshake, Transport
@@ -58,6 +58,7 @@ class Gateway:
         dialect: Dialect,
         newcomer: Newcomer,
         caller: Caller,
+        while_admitted: WhileAdmitted = contextlib.nullcontext,
     ) -> None:
         """Serve an accepted connection until its session has ended or been refused."""
         newcomer.on_identified(caller.key.id if caller.key else "")
@@ -75,7 +76,7 @@ class Gateway:
                 caller,
             )
             try:
-                await session.run()
+                await session.run(while_admitted)
             except FleetError as refusal:
                 await self._refuse(connection, newcomer, handshake, refusal)
 

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from time import monotonic, time_ns
 from typing import NoReturn
 
@@ -32,6 +34,10 @@ from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_gateway.transports.base import Handshake
 
 log = logging.getLogger(__name__)
+
+# A route's own work for a session. It is entered before the worker or the client hears anything,
+# and left when the session has ended. A `FleetError` on entering refuses the client.
+WhileAdmitted = Callable[[FleetSession], AbstractAsyncContextManager[object]]
 
 
 class SessionHandler:
@@ -66,7 +72,7 @@ class SessionHandler:
         self._caller = caller
         self._asked_at_ns = 0  # For a slot, or to resume. A client may connect long before that.
 
-    async def run(self) -> None:
+    async def run(self, while_admitted: WhileAdmitted) -> None:
         dialect, tenant = self._connection.dialect, self._caller.tenant
         wants_token = dialect.is_resumable(self._handshake.query)
         new_token = self._link.new_resume_token(dialect.name, tenant) if wants_token else None
@@ -90,7 +96,7 @@ class SessionHandler:
             logs.about(lease.session_id, lease.record.tenant),
             self._metrics.sessions.labels(route).track_inprogress(),
         ):
-            async with self._link.attach(lease) as session:
+            async with self._link.attach(lease) as session, while_admitted(session):
                 with trace_connection(self._tracer, session, arrival):
                     if isinstance(outcome, Admission):
                         policy = self._open(session, outcome.opening, new_token)
