@@ -14,9 +14,9 @@ from duplexfleet.lockstep import FLOAT_24K, FRAME_S, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet.media.audio import Samples
 from duplexfleet.media.formats import AudioFormat
+from duplexfleet.media.resampling import ResamplerTail
 from duplexfleet.process.tasks import wait_up_to
 from duplexfleet.timing.turn import FIRST_AUDIO
-from duplexfleet_workers.models.common.resampling import ResamplerTail
 from duplexfleet_workers.models.lockstep.engine.datatypes import SystemPrompt
 from duplexfleet_workers.models.lockstep.framing import SILENT_FRAME, Framer
 from duplexfleet_workers.models.lockstep.history import CallHistory

@@ -4,7 +4,7 @@ import numpy as np
 
 from duplexfleet.lockstep import FRAME_SAMPLES, RATE_HZ
 from duplexfleet.media.audio import NO_SAMPLES, Samples
-from duplexfleet_workers.models.common.resampling import MovableResampler, ResamplerTail
+from duplexfleet.media.resampling import MovableResampler, ResamplerTail
 
 SILENT_FRAME: Samples = np.zeros(FRAME_SAMPLES, np.float32)
 

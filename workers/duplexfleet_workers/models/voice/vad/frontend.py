@@ -8,7 +8,7 @@ from duplexfleet.conversation import Setup
 from duplexfleet.media import audio
 from duplexfleet.media.formats import PCM_16K, AudioFormat
 from duplexfleet.media.partial_sample import PartialSample
-from duplexfleet_workers.models.common.resampling import MovableResampler, ResamplerTail
+from duplexfleet.media.resampling import MovableResampler, ResamplerTail
 from duplexfleet_workers.models.voice.vad.segmenter import Segmenter, SegmenterEvent
 from duplexfleet_workers.models.voice.vad.silero import RATE_HZ, SileroVad, VadState
 from duplexfleet_workers.sdk.session import Session

@@ -3,7 +3,7 @@ import pytest
 
 from duplexfleet.lockstep import FRAME_SAMPLES
 from duplexfleet.media import audio
-from duplexfleet_workers.models.common.resampling import MovableResampler
+from duplexfleet.media.resampling import MovableResampler
 
 
 @pytest.mark.parametrize("rate_hz", [8000, 24_000, 44_100, 22_051])

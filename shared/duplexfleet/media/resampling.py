@@ -1,4 +1,4 @@
-"""Resampling a caller's audio so that another worker can go on at the very next sample."""
+"""Resampling a stream of audio so that another process can go on at the very next sample."""
 
 import math
 
