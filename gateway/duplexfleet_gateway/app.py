@@ -9,6 +9,7 @@ from duplexfleet.media.decoders.pool import DecoderPool
 from duplexfleet_gateway.routes import (
     client_secrets,
     fleet,
+    live,
     models,
     openapi,
     playground,
@@ -58,6 +59,7 @@ def routers_of(gateway: Gateway, jobs: JobService, decoders: DecoderPool) -> lis
     routers = [
         sockets.routes(gateway),
         client_secrets.routes(gateway),
+        live.routes(),
         audio_routes(gateway, decoders),
         models.routes(gateway),
         job_routes(gateway.authenticator, jobs),

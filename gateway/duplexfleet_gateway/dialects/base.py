@@ -86,6 +86,7 @@ class Dialect(ABC):
     stall_timeout_s = math.inf  # How long a response may go on with no traffic either way.
     # The event that greets the client. Direct replies and errors about input are sent after it.
     greeting_event_type: type[Output] = Opened
+    tick_s: float | None = None  # How often `on_tick` is called, if at all.
 
     _state: Struct
 
@@ -117,13 +118,25 @@ class Dialect(ABC):
     def encode(self, event: Output) -> Iterable[Frame]:
         """Translate a worker's event. One that the protocol cannot express gives no frames."""
 
+    def has_greeted_with(self, event: Output) -> bool:
+        """Whether the client has its greeting, now that `encode` has been given this event."""
+        return isinstance(event, self.greeting_event_type)
+
+    def on_tick(self) -> Iterable[Input]:
+        """Return the input that the dialect makes itself, in real time, in the client's place."""
+        return ()
+
+    def notice(self, kind: str, /, **fields: object) -> dict[str, object]:
+        """Make one of the fleet's own messages, which no peer's protocol has a name for."""
+        return {"type": kind, **fields}
+
     def waiting(self, position: int) -> Iterable[Frame]:
         """Tell a caller in line its position, which is 1 for the first."""
-        yield json.encode_text({"type": "session.waiting", "position": position})
+        yield json.encode_text(self.notice("session.waiting", position=position))
 
     def moving(self, is_moving: bool) -> Iterable[Frame]:
         """Tell a client that has asked for it that its worker is lost, or that it has one again."""
-        yield json.encode_text({"type": "session.moving" if is_moving else "session.moved"})
+        yield json.encode_text(self.notice("session.moving" if is_moving else "session.moved"))
 
     # The next five methods let a client resume on another gateway. The gateway numbers a resumable
     # session's text frames by adding fields to them, so each must be a JSON object.
@@ -142,12 +155,12 @@ class Dialect(ABC):
     def offer_resume(self, token: str, hold_s: float) -> Iterable[Frame]:
         """Give the client its resume token. This is called on admission, before any event."""
         yield json.encode_text(
-            {"type": "session.resumable", "resume_token": token, "hold_seconds": hold_s}
+            self.notice("session.resumable", resume_token=token, hold_seconds=hold_s)
         )
 
     def resumed(self, token: str) -> dict[str, object]:
         """Return the first message for a client that has resumed. This follows `restore`."""
-        return {"type": "session.resumed", "resume_token": token}
+        return self.notice("session.resumed", resume_token=token)
 
     def close_frame(self, error: Error | None, admitted: bool) -> tuple[int, str]:
         """Choose the WebSocket close code and reason. `error` is None for a normal ending."""

@@ -8,6 +8,8 @@ from fastapi import APIRouter, WebSocket
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.plane.fleet import RedisUnavailableError
 from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.dialects.live.dialect import LiveDialect
+from duplexfleet_gateway.dialects.live.unserved import UnservedLiveDialect
 from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
 from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect, asks_for_duplex
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
@@ -58,6 +60,16 @@ def routes(gateway: Gateway) -> APIRouter:
     async def audio_duplex(socket: WebSocket) -> None:
         """A lockstep call, in plain PCM."""
         await _serve(gateway, socket, PcmDialect())
+
+    @router.websocket("/v1/live/sessions")
+    async def live(socket: WebSocket) -> None:
+        """A lockstep call, in OpenAI's Live protocol."""
+        await _serve(gateway, socket, LiveDialect())
+
+    @router.websocket("/v1/live/sessions/{session_id}/{action}")
+    async def live_action(socket: WebSocket, action: str) -> None:
+        """A fork of a Live session, or a sideband to one. Both are refused with `not_found`."""
+        await _serve(gateway, socket, UnservedLiveDialect(action))
 
     return router
 

@@ -57,6 +57,7 @@ class Relay:
         """Relay until the session ends. Return why, or None if it ended well."""
         if self._state.closed is not None:  # The client resumes a session whose end it has missed.
             return self._state.closed.error
+        tick_s = self._connection.dialect.tick_s
         try:
             return await first_of(
                 self._relay_input(),
@@ -64,6 +65,7 @@ class Relay:
                 self._send_frames(),
                 self._watch_deadlines(),
                 *([self._watch_moves()] if self._state.reports_moves else []),
+                *([self._relay_ticks(tick_s)] if tick_s else []),
             )
         except ChannelEndedError as ended:
             return error_for(ended)
@@ -111,6 +113,18 @@ class Relay:
             self._deadlines.set_waiting_for_worker(True, now)
         self._on_state_changed()
         return pause_s
+
+    async def _relay_ticks(self, tick_s: float) -> NoReturn:
+        """Pass on the dialect's own input. Ticks that are missed are skipped, and not made up."""
+        due_at = monotonic()
+        while True:
+            due_at = max(due_at + tick_s, monotonic())
+            await asyncio.sleep(due_at - monotonic())
+            is_over = self._state.has_client_finished or self._state.closed is not None
+            if self._session.has_room and not is_over:
+                for event in self._connection.dialect.on_tick():
+                    self._session.post(event)
+                    self._on_state_changed()
 
     async def _relay_output(self) -> Error | None:
         while True:

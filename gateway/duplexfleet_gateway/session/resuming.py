@@ -135,7 +135,7 @@ class Resumable:
             await connection.close(error, admitted=True)
             status.closes_session_on_exit = await connection.transport.closed_cleanly()
         elif error.code == Code.SESSION_REPLACED:
-            notice = json.encode_text({"type": "session.replaced"})
+            notice = json.encode_text(connection.dialect.notice("session.replaced"))
             await connection.disconnect(*_CLOSE_AS_REPLACED, last_frame=notice)
         elif error.code in (Code.SHUTTING_DOWN, Code.SLOW_CLIENT):
             await self._tell_client_to_resume()

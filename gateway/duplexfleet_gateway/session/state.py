@@ -123,7 +123,7 @@ class RelayState:
     def queue_event(self, event: Output) -> None:
         self.queue_frames(self._dialect.encode(event))
         self.progress.on_output(event)
-        if not self._is_greeted and isinstance(event, self._dialect.greeting_event_type):
+        if not self._is_greeted and self._dialect.has_greeted_with(event):
             self._is_greeted = True
             while self._early_replies:
                 self.queue_direct_reply(self._early_replies.pop(0))

@@ -95,6 +95,19 @@ _DUPLEX: _Table = {
     "Closed": "session.closed",
     "Closed by an error": "session.expired",
 }
+# A session's instructions are its one `Prime`, and `session.started` waits for the answer to that.
+_LIVE: _Table = {
+    "Open": "session.start",
+    "Prime": "session.start",
+    "Audio": "session.input_audio.append",
+    "Finish": "session.close",
+    "Primed": "session.started",
+    "Delta of audio": "session.output_audio.delta",
+    "Delta of text": "session.output_transcript.delta",
+    "Dropped": "info",
+    "Error": "error",
+    "Closed": "session.closed",
+}
 # Moshi's messages have only a number, and are named here for what it stands for.
 _MOSHI: _Table = {
     "Audio": "audio",
@@ -156,6 +169,7 @@ PROTOCOLS = {
     "vllm": _VLLM,
     "vllm-output-audio": _VLLM_OUTPUT_AUDIO,
     "duplex": _DUPLEX,
+    "live": _LIVE,
     "moshi": _MOSHI,
     "pcm": _PCM,
     "mage-vl": _MAGE_VL,

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from duplexfleet.process.tasks import running
@@ -34,6 +34,7 @@ class Client:
     name: str
     driver: str
     snippet_words: str  # They are in its block of the manual, and in no other.
+    page: str = "moving-from-openai"
 
     @property
     def environment(self):
@@ -43,7 +44,7 @@ class Client:
 
     def command(self, address, folder):
         """Write the snippet into `folder`, aimed at `address`, and return the line that runs it."""
-        text = block("moving-from-openai", self.snippet_words).text
+        text = block(self.page, self.snippet_words).text
         assert set(re.findall(r"://([^/\s\"']+)", text)) == {DOCUMENTED_ADDRESS}
         driver = DRIVERS / self.driver
         snippet = folder / f"snippet{driver.suffix}"
@@ -58,6 +59,7 @@ LIVEKIT = Client("livekit", "livekit_driver.py", "from livekit")
 PIPECAT = Client("pipecat", "pipecat_driver.py", "from pipecat")
 AGENTS = Client("agents", "agents_driver.py", "from agents")
 AGENTS_JS = Client("agents-js", "agents_driver.mjs", "@openai/agents-realtime")
+LIVEKIT_LIVE, PIPECAT_LIVE = (replace(client, page="live") for client in (LIVEKIT, PIPECAT))
 
 
 class Call:
@@ -68,12 +70,18 @@ class Call:
         self._unspoken = bytearray()
         self._reports = []
         self._has_started = asyncio.Event()
+        self._is_hanging_up = False
 
     def say(self, text):
         """Begin a new exchange. Only the reports that follow count from here on."""
         assert self.reported("error") == []
         self._reports.clear()
         self._unspoken += utterance(text, after_s=0)
+
+    async def hang_up(self):
+        """End the microphone's audio, at which a driver ends its call as its client's users do."""
+        self._is_hanging_up = True
+        await self.until_reported("ended")
 
     def reported(self, kind):
         return [report["value"] for report in self._reports if report["kind"] == kind]
@@ -102,12 +110,13 @@ class Call:
         await self._has_started.wait()
         clock = asyncio.get_running_loop().time
         due_at = clock()
-        while True:
+        while not self._is_hanging_up:
             chunk, self._unspoken[:CHUNK_BYTES] = self._unspoken[:CHUNK_BYTES], b""
             self._process.stdin.write(base64.b64encode(chunk.ljust(CHUNK_BYTES, b"\0")) + b"\n")
             await self._process.stdin.drain()
             due_at += CHUNK_S
             await asyncio.sleep(due_at - clock())
+        self._process.stdin.close()
 
 
 @contextlib.asynccontextmanager

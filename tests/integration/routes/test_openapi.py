@@ -117,7 +117,7 @@ def test_real_answers_conform(gateway, document, client):
 
     # The tests of the operator's routes check those.
     ours = {each["operationId"] for *_, each in document.operations() if each["tags"] != ["fleet"]}
-    assert document.answered == ours
+    assert document.answered == ours - {"live_create", "live_act", "live_download"}  # All refuse.
 
 
 @pytest.mark.parametrize(

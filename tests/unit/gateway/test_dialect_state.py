@@ -22,6 +22,7 @@ from duplexfleet.lockstep import FRAME_SAMPLES, RATE_HZ, LockstepSetup
 from duplexfleet.media import ogg
 from duplexfleet.video import VideoSetup
 from duplexfleet_gateway.dialects.base import ResumeRequest
+from duplexfleet_gateway.dialects.live.dialect import LiveDialect
 from duplexfleet_gateway.dialects.lockstep.moshi import MoshiDialect
 from duplexfleet_gateway.dialects.lockstep.omni import OmniDialect
 from duplexfleet_gateway.dialects.lockstep.pcm import PcmDialect
@@ -33,6 +34,7 @@ from duplexfleet_gateway.session.replay_buffer import ack_in
 from duplexfleet_gateway.settings import GatewaySettings
 from tests.support.duplex import likeness
 from tests.support.realtime import SCHEMAS
+from tests.unit.gateway import test_live as live
 from tests.unit.gateway.test_lockstep_parsing import (
     DEFAULT_SETUP,
     OPEN,
@@ -214,6 +216,7 @@ CASES = {
     "pcm": (PcmDialect, {}, [OPEN], PCM, lockstep_worker),
     "pcm unopened": (PcmDialect, {"seed": "2"}, [{"type": "close"}], PCM, lockstep_worker),
     "omni": (OmniDialect, {"pad_mult": "2"}, [UPDATE], OMNI, lockstep_worker),
+    "live": (LiveDialect, {}, [live.START], random_messages(*live.MESSAGES), lockstep_worker),
 }
 
 

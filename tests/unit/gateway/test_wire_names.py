@@ -11,6 +11,7 @@ from duplexfleet import events as e
 from duplexfleet.recording.wire_names import PROTOCOLS, WireNames
 from duplexfleet_gateway.dialects.lockstep import moshi
 from tests.unit.gateway import test_dialect_state as scripts
+from tests.unit.gateway import test_live as live
 from tests.unit.gateway.test_lockstep_parsing import OPEN, negotiated
 from tests.unit.media.test_ogg import STREAM
 
@@ -60,6 +61,7 @@ CASES = {
     "vllm": ("vllm", {}, VLLM_CLIENT),
     "vllm-output-audio": ("vllm", {"audio_event_names": "output_audio"}, VLLM_CLIENT),
     "duplex": ("omni", {}, OMNI_CLIENT),
+    "live": ("live", {}, [live.START, live.APPEND, live.CLOSE]),
     "moshi": ("moshi", {}, [b"\x01" + STREAM, b"\x03\x03"]),
     "pcm": ("pcm", {}, [bytes(8), OPEN, typed("close")]),
     "mage-vl": ("mage_vl", {}, MAGE_CLIENT),
@@ -113,6 +115,10 @@ def is_incidental(event, case):
         case "vllm", e.Configured() | e.Closed():  # A refused model, and a round that is cut short.
             return True
         case "beta", e.Opened():  # This client was greeted before it had a worker.
+            return True
+        case "live", e.Primed():  # Only the one that follows the instructions starts the session.
+            return True
+        case "live", e.ResponseEnded():  # The gateway's resampler gives up its last samples.
             return True
         case "moshi", e.Dropped():  # Before the call is ready, the count is kept for later.
             return True

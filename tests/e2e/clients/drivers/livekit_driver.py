@@ -15,9 +15,12 @@ class Microphone(io.AudioInput):
     def __init__(self):
         super().__init__(label="microphone")
         self._chunks = microphone()
+        self.has_ended = asyncio.Event()
 
     async def __anext__(self):
-        pcm = await anext(self._chunks)
+        if (pcm := await anext(self._chunks, None)) is None:
+            self.has_ended.set()
+            raise StopAsyncIteration
         return rtc.AudioFrame(pcm, RATE_HZ, 1, len(pcm) // 2)
 
 
@@ -77,15 +80,19 @@ def on_error(event):
 
 
 async def main():
-    names, speaker = run_snippet(), Speaker()
+    names, source, speaker = run_snippet(), Microphone(), Speaker()
     session = names["session"]
-    session.input.audio, session.output.audio = Microphone(), speaker
+    session.input.audio, session.output.audio = source, speaker
     session.on("user_input_transcribed", lambda e: e.is_final and report("heard", e.transcript))
     session.on("conversation_item_added", on_item)
     session.on("error", on_error)
     await session.start(names["agent"], record=False)
     report("ready")
-    await speaker.play()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(speaker.play())
+        await source.has_ended.wait()
+        await session.aclose()
+        report("ended")
 
 
 asyncio.run(main())

@@ -70,6 +70,9 @@ async def main():
         await worker.queue_frame(frames.LLMRunFrame())
         report("ready")
         await source.record()
+        await worker.queue_frame(frames.EndFrame())
+    report("ended")
+    await asyncio.Future()  # The test takes a driver that exits for one that has crashed.
 
 
 asyncio.run(main())

@@ -1,0 +1,1 @@
+"""OpenAI's Live protocol, for the `lockstep` kind."""
