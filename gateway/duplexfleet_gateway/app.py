@@ -21,12 +21,15 @@ from duplexfleet_gateway.routes.http import JsonResponse, error_response
 from duplexfleet_gateway.routes.jobs.routes import routes as job_routes
 from duplexfleet_gateway.routes.jobs.service import JobService
 from duplexfleet_gateway.session.gateway import Gateway
+from duplexfleet_gateway.transports.webrtc.server import MediaServer
 
 
-def create_app(gateway: Gateway, jobs: JobService, decoders: DecoderPool) -> FastAPI:
+def create_app(
+    gateway: Gateway, jobs: JobService, decoders: DecoderPool, media: MediaServer | None = None
+) -> FastAPI:
     """Whoever serves the app keeps `gateway.link` and `jobs` connected, and closes `decoders`."""
     app = FastAPI(title="duplexfleet", openapi_url=None)
-    for router in routers_of(gateway, jobs, decoders):
+    for router in routers_of(gateway, jobs, decoders, media):
         app.include_router(router)
     if origins := gateway.settings.allowed_origins:
         # This only lets a page read the answers. Each route still checks its caller.
@@ -55,7 +58,9 @@ def create_app(gateway: Gateway, jobs: JobService, decoders: DecoderPool) -> Fas
     return app
 
 
-def routers_of(gateway: Gateway, jobs: JobService, decoders: DecoderPool) -> list[APIRouter]:
+def routers_of(
+    gateway: Gateway, jobs: JobService, decoders: DecoderPool, media: MediaServer | None = None
+) -> list[APIRouter]:
     routers = [
         sockets.routes(gateway),
         client_secrets.routes(gateway),

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections import deque
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -14,6 +14,10 @@ from duplexfleet.plane.fleet import Fleet, Pool, RedisUnavailableError
 from duplexfleet.process.http_protocol import DropReason
 from duplexfleet.process.monitor import new_registry
 from duplexfleet.timing.turn import STAGES, Outcome, Turn
+
+WebRtcEnding = Literal[
+    "client_closed", "gateway_closed", "unreachable", "handshake_failed", "silent", "failed"
+]
 
 _FIRST_OUTPUT_BUCKETS_S = 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30
 _STAGE_BUCKETS_S = 0.01, 0.025, *_FIRST_OUTPUT_BUCKETS_S
@@ -83,6 +87,16 @@ class GatewayMetrics:
         self._dropped = counter("http_drops", "HTTP connections closed at a bound", "reason")
         for reason in get_args(DropReason):
             self._dropped.labels(reason)
+        self.webrtc_received = counter("webrtc_packets", "Audio packets from WebRTC clients")
+        self.webrtc_lost = counter("webrtc_lost_packets", "Audio packets that did not come in time")
+        self.webrtc_late = counter("webrtc_late_packets", "Audio packets that came too late to use")
+        self.webrtc_concealed_s = counter(
+            "webrtc_concealed_seconds", "Audio made up for lost packets"
+        )
+        self.webrtc_dropped_s = counter("webrtc_dropped_seconds", "Audio dropped at a bound")
+        self.webrtc_endings = counter("webrtc_endings", "WebRTC connections that ended", "reason")
+        for ending in get_args(WebRtcEnding):
+            self.webrtc_endings.labels(ending)
 
     def on_turn(self, kind: str, turn: Turn) -> None:
         if turn.is_aside:

@@ -23,6 +23,7 @@ from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_gateway.transports.read_batcher import ReadBatcher
 from duplexfleet_gateway.transports.uvicorn_protocol import BoundedWebSocket
+from duplexfleet_gateway.transports.webrtc.server import media_server_if_installed
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +43,13 @@ async def _serve(gateway: Gateway, shutdown: Shutdown) -> None:
     settings = gateway.settings
     jobs = JobService(settings)
     decoders = DecoderPool(settings)
+    media = media_server_if_installed(settings, gateway.metrics)
     connections = HttpConnections(
         _MAX_HTTP_CONNECTIONS, _REQUEST_KINDS, gateway.metrics.dropped, pacer=gateway.pacer
     )
     batcher = ReadBatcher(lambda: len(gateway.sessions))
     server = HttpServer(
-        create_app(gateway, jobs, decoders),
+        create_app(gateway, jobs, decoders, media),
         connections,
         ws=functools.partial(BoundedWebSocket, gateway.pacer, batcher, refused={}),
         ws_per_message_deflate=False,  # It would double the cost of a frame, and media is dense.
@@ -59,6 +61,7 @@ async def _serve(gateway: Gateway, shutdown: Shutdown) -> None:
         async with (
             gateway.link.connected(),
             jobs.connected(),
+            media.listening() if media else contextlib.nullcontext(),
             running(
                 gateway.authenticator.watch_for_keys(),
                 gateway.operator_fleet.run(),

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from duplexfleet.limits import KIB, MAX_MESSAGES_PER_S, MIB
 from duplexfleet.process.settings import DecoderSettings, PlaneSettings, Token, TracingSettings
+from duplexfleet_gateway.transports.webrtc.addresses import parse_announced
 
 
 def _origins(listed: str) -> frozenset[str]:
@@ -30,10 +31,25 @@ def _check_hosts(listed: str) -> str:
     return listed
 
 
+def _check_announced(listed: str) -> str:
+    parse_announced(listed)
+    return listed
+
+
 class GatewaySettings(TracingSettings, PlaneSettings, DecoderSettings):
     host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(
         default=8090, ge=0, le=65535, description="port to listen on; 0 picks a free one"
+    )
+    webrtc_port: int | None = Field(
+        default=None,
+        ge=0,
+        le=65535,
+        description="UDP and TCP port of all WebRTC calls; by default --port plus 1000, if free",
+    )
+    webrtc_address: Annotated[str, AfterValidator(_check_announced)] = Field(
+        default="",
+        description="comma-separated ADDRESS or ADDRESS:PORT at which clients reach that port",
     )
     auth_token: Token | None = Field(
         default=None,
@@ -136,6 +152,10 @@ class GatewaySettings(TracingSettings, PlaneSettings, DecoderSettings):
     def max_frame_bytes(self) -> int:
         """Up to this size a message that is too large gets an `error`, and beyond it close 1009."""
         return max(2 * (self.max_message_bytes or 0), 32 * MIB)
+
+    @property
+    def asks_for_webrtc(self) -> bool:
+        return self.webrtc_port is not None or bool(self.webrtc_address)
 
     @property
     def allowed_origins(self) -> frozenset[str]:

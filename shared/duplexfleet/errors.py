@@ -12,6 +12,7 @@ class Code(StrEnum):
     AT_CAPACITY = "at_capacity"
     DUPLICATE_SESSION = "duplicate_session"
     CONFIG_TIMEOUT = "config_timeout"
+    INVALID_OFFER = "invalid_offer"
     INVALID_RESUME_TOKEN = "invalid_resume_token"
     INVALID_SESSION_ID = "invalid_session_id"
     INVALID_SESSION_RESUME = "invalid_session_resume"

@@ -40,6 +40,32 @@ def _half_band(taps: int) -> Samples:
 _LOW_PASS = _half_band(49)
 
 
+class RateHalver:
+    """Takes one stream of decoded Opus from 48 kHz to 24 kHz."""
+
+    def __init__(self) -> None:
+        self._history = np.zeros(len(_LOW_PASS) - 1, np.float32)
+
+    def feed(self, samples: Samples) -> Samples:
+        if not len(samples):
+            return samples
+        # Every Opus packet has an even number of samples, so taking every second one stays in step
+        # from one call to the next.
+        joined = np.concatenate([self._history, samples])
+        self._history = joined[len(samples) :].copy()
+        return np.convolve(joined, _LOW_PASS, "valid")[::2].astype(np.float32)
+
+
+def decode_packet(decoder: av.AudioCodecContext, data: bytes) -> Samples:
+    """Return a packet's samples at 48 kHz, or raise `av.FFmpegError` if it is not Opus."""
+    # FFmpeg's decoders may read past the end of the data. A packet that FFmpeg itself allocates has
+    # padding for that.
+    copy = av.Packet(len(data))
+    copy.update(data)
+    pcm = np.concatenate([NO_SAMPLES, *(frame.to_ndarray()[0] for frame in decoder.decode(copy))])
+    return (pcm / 32768).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class DecodedAudio:
     samples: Samples
@@ -76,8 +102,8 @@ class OpusReader:
     def __init__(self, position: ReadPosition | None = None) -> None:
         """Go on from `position`, and update that object in place."""
         self._position = position or ReadPosition()
-        self._codec = _decoder()
-        self._filter_history = np.zeros(len(_LOW_PASS) - 1, np.float32)
+        self._codec = new_decoder()
+        self._halver = RateHalver()
 
     def feed(self, data: bytes) -> DecodedAudio:
         if len(data) > MAX_MESSAGE_BYTES:
@@ -96,37 +122,22 @@ class OpusReader:
                 problem = error
         if problem is None and pages.skipped_bytes > skipped_bytes:
             problem = _invalid("bytes that are no valid Ogg page were skipped")
-        return DecodedAudio(self._halve_rate(np.concatenate(pieces)), problem)
+        return DecodedAudio(self._halver.feed(np.concatenate(pieces)), problem)
 
     def _decode(self, packet: ogg.Packet) -> Samples:
         if packet.is_first:
             is_opus = packet.data.startswith(_HEAD) and packet.data[_MAPPING] == b"\0"
             self._position.is_opus = is_opus
             if is_opus:
-                self._codec = _decoder()
+                self._codec = new_decoder()
         if not self._position.is_opus:
             raise _invalid("the Ogg stream must hold mono or stereo Opus")
         if packet.data.startswith((_HEAD, _TAGS)):  # No valid audio packet begins like these.
             return NO_SAMPLES
-        # FFmpeg's decoders may read past the end of the data. A packet that FFmpeg itself allocates
-        # has padding for that.
-        copy = av.Packet(len(packet.data))
-        copy.update(packet.data)
         try:
-            frames = self._codec.decode(copy)
+            return decode_packet(self._codec, packet.data)
         except av.FFmpegError:
             raise _invalid("a packet that is not valid Opus was skipped") from None
-        pcm = np.concatenate([NO_SAMPLES, *(frame.to_ndarray()[0] for frame in frames)])
-        return (pcm / 32768).astype(np.float32)
-
-    def _halve_rate(self, samples: Samples) -> Samples:
-        if not len(samples):
-            return samples
-        # Every Opus packet has an even number of samples, so taking every second one stays in step
-        # from one call to the next.
-        joined = np.concatenate([self._filter_history, samples])
-        self._filter_history = joined[len(samples) :].copy()
-        return np.convolve(joined, _LOW_PASS, "valid")[::2].astype(np.float32)
 
 
 class OpusWriter:
@@ -180,7 +191,7 @@ class OpusWriter:
         return ogg.page(packets, position.serial, position.pages - 1, position.granule)
 
 
-def _decoder() -> av.AudioCodecContext:
+def new_decoder() -> av.AudioCodecContext:
     """Make a decoder that gives 16-bit samples, and mixes stereo down to mono."""
     codec = av.CodecContext.create("libopus", "r")
     assert isinstance(codec, av.AudioCodecContext)
