@@ -8,6 +8,7 @@ import numpy as np
 from duplexfleet_bench.webrtc.client import WebRtcCall
 from duplexfleet_gateway.metrics import GatewayMetrics
 from duplexfleet_gateway.settings import GatewaySettings
+from duplexfleet_gateway.transports.base import ClientGoneError
 from duplexfleet_gateway.transports.webrtc.server import MediaServer
 from tests.support.waiting import PATIENCE_S
 
@@ -58,3 +59,9 @@ async def loud_audio(transport, seconds):
         if isinstance(frame, bytes) and (piece := np.frombuffer(frame, "<i2")).max() > 2000:
             samples = np.concatenate([samples, piece])
     return samples
+
+
+async def until_gone(transport):
+    with contextlib.suppress(ClientGoneError):
+        while True:
+            await transport.receive()

@@ -18,18 +18,13 @@ from tests.support.media_server import (
     next_text,
     pitch_hz,
     tone,
+    until_gone,
 )
 from tests.support.waiting import PATIENCE_S, eventually
 
 
 def event(kind, **fields):
     return json.dumps({"type": kind, **fields})
-
-
-async def until_gone(transport):
-    with pytest.raises(ClientGoneError):  # noqa: PT012
-        while True:
-            await transport.receive()
 
 
 @pytest.fixture(autouse=True)
