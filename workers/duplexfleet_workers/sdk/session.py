@@ -250,9 +250,16 @@ class Session:
         await self._free_threads.acquire()
         work = asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
         self._thread_calls.add(work)
-        work.add_done_callback(self._thread_calls.discard)
-        work.add_done_callback(lambda _: self._free_threads.release())
+        work.add_done_callback(self._on_thread_call_ended)
         return await asyncio.shield(work)
+
+    def _on_thread_call_ended(self, work: asyncio.Future[Any]) -> None:
+        self._thread_calls.discard(work)
+        self._free_threads.release()
+        if not work.cancelled():
+            # A caller that was cancelled has no use for the call's error. Reading that error keeps
+            # asyncio from logging it as never retrieved.
+            work.exception()
 
     # For the runtime.
 
