@@ -1,11 +1,13 @@
 """What goes wrong with one session, or one request, touches no other."""
 
 import asyncio
+import threading
 
 import pytest
 
 from duplexfleet.limits import KIB, MIB
 from duplexfleet.plane.channel import scripts
+from duplexfleet.plane.channel.shard_link import ShardLink
 from tests.support.counting import counting
 from tests.support.processes import PROBE
 from tests.support.waiting import eventually
@@ -74,3 +76,21 @@ async def test_so_does_a_resumable_clients_large_frame_behind_a_small_one(fleet,
             await asyncio.gather(*(wire.append("audio", b64(bytes(n))) for n in (2, 2, 400 * KIB)))
         assert await wire.ask("count 1") == "0 "
     assert max(write_sizes) < 256 * KIB
+
+
+async def test_a_worker_whose_link_fails_exits_and_says_why(fleet, monkeypatch):
+    fleet.expects_tracebacks = True
+    write, is_broken = ShardLink._write, False
+
+    async def fail_in_a_worker(link, endpoints):
+        if is_broken and threading.current_thread().service is worker:
+            raise ZeroDivisionError
+        await write(link, endpoints)
+
+    monkeypatch.setattr(ShardLink, "_write", fail_in_a_worker)
+    worker, gateway = fleet.worker("echo"), fleet.gateway()
+    async with dial(gateway, model="echo") as wire:
+        is_broken = True
+        await wire.send("response.cancel")
+        await eventually(lambda: worker.has_exited)
+    assert "ZeroDivisionError" in worker.log

@@ -35,6 +35,7 @@ class Pipeline:
         self._protocol: ReplyProtocol | None = None
         self._is_socket_new = False  # It has not yet carried a whole batch.
         self._needs_socket = asyncio.Event()
+        self._has_stopped = False
         self._waiting: deque[_Command] = deque()
         self._waiting_behind: deque[_Command] = deque()
         self._unanswered: deque[_Command] = deque()
@@ -44,6 +45,9 @@ class Pipeline:
     def submit(self, command: bytes, is_low_priority: bool = False) -> asyncio.Future[Any]:
         """Only a few commands of low priority go into each batch, behind the others."""
         reply = asyncio.get_running_loop().create_future()
+        if self._has_stopped:
+            reply.set_result(_stopped())
+            return reply
         (self._waiting_behind if is_low_priority else self._waiting).append((command, reply))
         if not self._unanswered:
             self._send_batch()
@@ -55,7 +59,11 @@ class Pipeline:
                 await self._needs_socket.wait()
                 await self._connect()
         finally:
+            # Whoever still tidies up, as a session that leaves does, must not wait for ever.
+            self._has_stopped = True
             self._close()
+            for commands in self._unanswered, self._waiting, self._waiting_behind:
+                _fail_all(commands, _stopped())
 
     async def _connect(self) -> None:
         self._known_switches = self._server.switches
@@ -132,6 +140,10 @@ class Pipeline:
         if self._timer is not None:
             self._timer.cancel()
         self._protocol = self._timer = None
+
+
+def _stopped() -> Exception:
+    return RedisConnectionError("this process has closed its connection")
 
 
 def _fail_all(commands: deque[_Command], error: Exception) -> None:
