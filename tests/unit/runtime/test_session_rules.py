@@ -1,7 +1,9 @@
 """The session loop over a channel that the test feeds by hand, in any order of events."""
 
 import asyncio
+import gc
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from hypothesis import given
@@ -28,11 +30,13 @@ from duplexfleet.plane.channel.endpoint import Endpoint
 from duplexfleet.plane.channel.lease import Lease, worker_side
 from duplexfleet.plane.channel.queues import LinkQueues
 from duplexfleet.plane.failover.handover import Handover
+from duplexfleet.process.tasks import cancel_and_wait
 from duplexfleet_workers.api import Adapter, Model, ModelSpec, VisionHooks
 from duplexfleet_workers.models.vision.model import VisionModel
 from duplexfleet_workers.runtime.migration import Migration
 from duplexfleet_workers.runtime.session_loop import SessionLoop
 from duplexfleet_workers.runtime.settings import WorkerSettings
+from duplexfleet_workers.sdk.session import Session
 from tests.support.offline import Recorder, assert_well_formed, loaded
 
 
@@ -65,6 +69,25 @@ async def drive(model, steps):
             await turn()
         await session_loop
     return output
+
+
+async def test_the_error_of_a_thread_whose_caller_was_cancelled_is_not_logged(caplog):
+    may_fail = threading.Event()
+
+    def fail():
+        may_fail.wait()
+        raise ValueError
+
+    with ThreadPoolExecutor(1) as threads:
+        session = Session("s", Recorder(), threads)
+        caller = asyncio.create_task(session.run_blocking(fail))
+        await asyncio.sleep(0)
+        await cancel_and_wait([caller])
+        may_fail.set()
+        await session.run_blocking(int)  # The one thread has ended the first call by then.
+    del caller
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 class Unruly(Model, Adapter):
