@@ -20,6 +20,7 @@ from duplexfleet_gateway.routes.audio.routes import routes as audio_routes
 from duplexfleet_gateway.routes.http import JsonResponse, error_response
 from duplexfleet_gateway.routes.jobs.routes import routes as job_routes
 from duplexfleet_gateway.routes.jobs.service import JobService
+from duplexfleet_gateway.routes.twilio.routes import routes as twilio_routes
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.transports.webrtc.server import MediaServer
 
@@ -66,6 +67,7 @@ def routers_of(
         client_secrets.routes(gateway),
         live.routes(),
         audio_routes(gateway, decoders),
+        twilio_routes(gateway),
         models.routes(gateway),
         job_routes(gateway.authenticator, jobs),
         status.routes(gateway),

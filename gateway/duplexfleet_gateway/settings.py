@@ -6,7 +6,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from duplexfleet.limits import KIB, MAX_MESSAGES_PER_S, MIB
-from duplexfleet.process.settings import DecoderSettings, PlaneSettings, Token, TracingSettings
+from duplexfleet.process.settings import (
+    DecoderSettings,
+    PlaneSettings,
+    Token,
+    TracingSettings,
+    check_http_url,
+)
 from duplexfleet_gateway.transports.webrtc.addresses import parse_announced
 
 
@@ -122,6 +128,19 @@ class GatewaySettings(TracingSettings, PlaneSettings, DecoderSettings):
         default="audio",
         description="what vLLM-Omni clients expect: response.audio.* or response.output_audio.*",
     )
+    twilio_auth_token: Token | None = Field(
+        default=None, description="your Twilio account's auth token; with it, phone calls are taken"
+    )
+    twilio_api_key: Token | None = Field(
+        default=None, description="API key whose limits and usage phone calls count towards"
+    )
+    twilio_public_url: Annotated[str, AfterValidator(check_http_url)] | None = Field(
+        default=None, description="the fleet's address as Twilio has it, if a proxy changes that"
+    )
+    phone_model: str = Field(default="voice", description="model that answers phone calls")
+    phone_instructions: str = Field(default="", description="its instructions, or its persona")
+    phone_voice: str = Field(default="", description="its voice")
+    phone_greeting: str = Field(default="", description="what a voice model says as it answers")
     record: bool = Field(default=False, description="record every session, for `export`")
     recording_retention_s: float = Field(
         default=3600.0, ge=1, le=604_800, description="seconds for which a recording is kept"

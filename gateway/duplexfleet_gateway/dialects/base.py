@@ -12,6 +12,7 @@ from duplexfleet import json
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.events import Error, Input, Open, Opened, Output
 from duplexfleet.limits import MAX_MESSAGE_BYTES
+from duplexfleet_gateway.dialects.playout import PlayoutCommand, PlayoutEvent, PlayoutTerms
 from duplexfleet_gateway.transports.base import Frame, Handshake
 
 YES, NO = ("1", "true", "on"), ("0", "false", "off")
@@ -87,6 +88,10 @@ class Dialect(ABC):
     # The event that greets the client. Direct replies and errors about input are sent after it.
     greeting_event_type: type[Output] = Opened
     tick_s: float | None = None  # How often `on_tick` is called, if at all.
+    # With these, the gateway plays the worker's audio in real time, through `encode_playout`.
+    playout_terms: PlayoutTerms | None = None
+    # Whether a client that resumes says how many frames it has, and is sent those that it missed.
+    counts_frames: ClassVar[bool] = True
 
     _state: Struct
 
@@ -111,7 +116,7 @@ class Dialect(ABC):
         return None
 
     @abstractmethod
-    def decode(self, frame: Frame) -> Iterable[Input | DirectReply]:
+    def decode(self, frame: Frame) -> Iterable[Input | DirectReply | PlayoutCommand]:
         """Translate a client's frame. A bad one raises `FleetError`, and the session goes on."""
 
     @abstractmethod
@@ -129,6 +134,10 @@ class Dialect(ABC):
     def notice(self, kind: str, /, **fields: object) -> dict[str, object]:
         """Make one of the fleet's own messages, which no peer's protocol has a name for."""
         return {"type": kind, **fields}
+
+    def encode_playout(self, event: PlayoutEvent) -> Iterable[Frame]:
+        """Translate an event of the playout layer. Only a dialect with its terms needs this."""
+        raise NotImplementedError
 
     def waiting(self, position: int) -> Iterable[Frame]:
         """Tell a caller in line its position, which is 1 for the first."""

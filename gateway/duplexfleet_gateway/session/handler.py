@@ -74,8 +74,11 @@ class SessionHandler:
 
     async def run(self, while_admitted: WhileAdmitted) -> None:
         dialect, tenant = self._connection.dialect, self._caller.tenant
-        wants_token = dialect.is_resumable(self._handshake.query)
-        new_token = self._link.new_resume_token(dialect.name, tenant) if wants_token else None
+        new_token = None
+        if given_token := self._handshake.new_resume_token:
+            new_token = ResumeToken(dialect.name, tenant, given_token)
+        elif dialect.is_resumable(self._handshake.query):
+            new_token = self._link.new_resume_token(dialect.name, tenant)
         outcome = await self._negotiate(new_token)
         self._sessions.add(self._connection)
         if isinstance(outcome, Admission):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
 from time import monotonic
 from typing import NoReturn
@@ -13,6 +14,7 @@ from duplexfleet.process.tasks import Wakeup, first_of, wait_up_to
 from duplexfleet_gateway.session.connection import ClientConnection
 from duplexfleet_gateway.session.deadlines import MessageRate
 from duplexfleet_gateway.session.drain import SHUTTING_DOWN
+from duplexfleet_gateway.session.playout import Effect, Playout
 from duplexfleet_gateway.session.resuming import ResumePolicy
 from duplexfleet_gateway.transports.base import ClientGoneError, Frame
 
@@ -21,10 +23,11 @@ log = logging.getLogger(__name__)
 _SLOT_RELEASE_TIMEOUT_S = 5.0
 # After a frame that took longer than this to decode, other sessions run before the next is read.
 _MAX_DECODE_S = 0.002
+_LONGEST_TIMER_S = 3600.0  # A timer cannot be set to infinity.
 
 
 class Relay:
-    """Runs a session's loops: input, output, sending, and the watches on deadlines and moves.
+    """Runs a session's loops: input, output, playout, sending, and watching deadlines and moves.
 
     It owns those tasks and no state that outlives them; that is in the connection's `RelayState`.
     Flow control is end to end: a worker that is behind stops the reading of the client, and a
@@ -52,6 +55,8 @@ class Relay:
         # For each first output that is queued: `RelayState.frames_sent` once it has been sent.
         self._first_outputs: deque[int] = deque()
         self._has_frames = Wakeup()
+        self._playout_is_due = Wakeup()
+        self._playout_wakes_at = math.inf
 
     async def run(self) -> Error | None:
         """Relay until the session ends. Return why, or None if it ended well."""
@@ -66,6 +71,7 @@ class Relay:
                 self._watch_deadlines(),
                 *([self._watch_moves()] if self._state.reports_moves else []),
                 *([self._relay_ticks(tick_s)] if tick_s else []),
+                *([self._play(self._state.playout)] if self._state.playout else []),
             )
         except ChannelEndedError as ended:
             return error_for(ended)
@@ -134,6 +140,8 @@ class Relay:
             if isinstance(event, Closed):
                 break
             self._state.queue_event(event)
+            if playout := self._state.playout:
+                self._apply_playout(playout.on_output(event, monotonic()))
             if self._session.turns.on_output(event):
                 self._first_outputs.append(self._state.frames_sent + len(self._state.unsent))
                 self._report_sent()  # A dialect may have no frame for it.
@@ -150,10 +158,32 @@ class Relay:
         await wait_up_to(self._session.status.ended, _SLOT_RELEASE_TIMEOUT_S)
         return event.error
 
+    async def _play(self, playout: Playout) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while True:
+            # A client that does not read is sent no more audio, which would only pile up.
+            while not self._state.has_room_for_replies:
+                await self._connection.wait_for_next_send()
+            self._apply_playout(playout.advance(monotonic()))
+            self._playout_wakes_at = playout.due_at
+            self._on_state_changed()
+            wait_s = min(self._playout_wakes_at - monotonic(), _LONGEST_TIMER_S)
+            timer = loop.call_later(wait_s, self._playout_is_due.wake)
+            try:
+                await self._playout_is_due.wait()
+            finally:
+                timer.cancel()
+
+    def _apply_playout(self, effects: list[Effect]) -> None:
+        for event in self._state.queue_playout(effects):
+            self._session.post(event)
+
     def _on_state_changed(self) -> None:
         self._policy.on_state_changed()
         if self._state.unsent:
             self._has_frames.wake()
+        if (playout := self._state.playout) and playout.due_at < self._playout_wakes_at:
+            self._playout_is_due.wake()
 
     async def _send_frames(self) -> None:
         while True:

@@ -100,7 +100,8 @@ class Resumable:
         parts = await self._session.take_over()
         greeting = self._state.restore(parts, request.last_seq, request.token)
         self._session.start_checkpoints(self._state.take_checkpoint_changes)
-        await self._connection.transport.send(greeting)
+        if self._connection.dialect.counts_frames:
+            await self._connection.transport.send(greeting)
 
     def consume_ack(self, frame: Frame) -> bool:
         if (acknowledged_seq := ack_in(frame)) is None:

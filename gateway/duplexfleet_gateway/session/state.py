@@ -8,9 +8,11 @@ import msgspec
 
 from duplexfleet import json
 from duplexfleet.errors import SERVER_FAULTS, Code, FleetError
-from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded
+from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded, TruncateItem
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.dialects.base import Dialect, DirectReply
+from duplexfleet_gateway.dialects.playout import PlayoutCommand
+from duplexfleet_gateway.session.playout import Effect, Playout
 from duplexfleet_gateway.session.progress import SessionProgress
 from duplexfleet_gateway.session.replay_buffer import ReplayBuffer, check_kept
 from duplexfleet_gateway.transports.base import Frame, check_size
@@ -77,6 +79,7 @@ class RelayState:
         self.closed: Closed | None = None  # How the session ended, once its ending is queued.
         self.reports_moves = False  # The client has asked to be told while it has no worker.
         self.is_moving = False  # As the client was last told.
+        self.playout = Playout(dialect.playout_terms) if dialect.playout_terms else None
         self._dialect = dialect
         self._max_message_bytes = max_message_bytes
         self._replay_buffer: ReplayBuffer | None = None  # Only a resumable session has one.
@@ -88,6 +91,8 @@ class RelayState:
 
     @property
     def has_room_for_output(self) -> bool:
+        if self.playout is not None and not self.playout.has_room:
+            return False
         return len(self.unsent) < _MAX_OUTPUT_FRAMES and self._unsent_bytes < _MAX_OUTPUT_BYTES
 
     @property
@@ -105,6 +110,9 @@ class RelayState:
             for event in self._dialect.decode(frame):
                 if isinstance(event, DirectReply):
                     self.queue_direct_reply(event)
+                elif isinstance(event, PlayoutCommand):
+                    assert self.playout is not None
+                    inputs += self.queue_playout(self.playout.on_command(event, monotonic()))
                 else:
                     inputs.append(event)
                     self.has_client_finished |= isinstance(event, Finish)
@@ -128,6 +136,16 @@ class RelayState:
             while self._early_replies:
                 self.queue_direct_reply(self._early_replies.pop(0))
 
+    def queue_playout(self, effects: Iterable[Effect]) -> list[Input]:
+        """Queue the frames for the playout layer's events, and return its events for the worker."""
+        inputs: list[Input] = []
+        for effect in effects:
+            if isinstance(effect, TruncateItem):
+                inputs.append(effect)
+            else:
+                self.queue_frames(self._dialect.encode_playout(effect))
+        return inputs
+
     def queue_move(self, is_moving: bool) -> None:
         """A move is reported even before the greeting, since a lost worker delays that too."""
         self.is_moving = is_moving
@@ -147,7 +165,7 @@ class RelayState:
 
     def queue_frames(self, frames: Iterable[Frame]) -> None:
         for frame in frames:
-            if self._replay_buffer is not None:
+            if self._replay_buffer is not None and self._dialect.counts_frames:
                 frame = self._replay_buffer.add(frame, self.inputs_received, monotonic())
             self.unsent.append(frame)
             self._unsent_bytes += len(frame)
@@ -189,7 +207,10 @@ class RelayState:
             self.reports_moves,
             self.is_moving,
         )
-        return self._replay_buffer.take_changes() | {
+        changes = self._replay_buffer.take_changes()
+        if self.playout is not None:
+            changes |= self.playout.take_checkpoint_changes()
+        return changes | {
             STATE_PART: msgspec.msgpack.encode(stored),
             _DIALECT_PART: self._dialect.checkpoint(),
         }
@@ -202,6 +223,8 @@ class RelayState:
         self.queue_frames(buffer.restore(parts, stored.last_seq, client_last_seq, monotonic()))
         self._replay_buffer = buffer
         self._dialect.restore(parts[_DIALECT_PART])
+        if self.playout is not None:
+            self.playout.restore(parts, monotonic())
         self.inputs_received, self.has_client_finished = stored.inputs_received, stored.has_finished
         self.progress.is_open, self.progress.open_responses = stored.is_open, stored.responses
         self._is_greeted, self.closed = stored.is_greeted, stored.outcome

@@ -22,6 +22,8 @@ class Handshake:
     query: Mapping[str, str] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)  # Look them up in lower case.
     subprotocols: Sequence[str] = ()
+    # For a new session, from a route that had to name it beforehand. No client can choose this.
+    new_resume_token: str = ""
 
 
 class Transport(Protocol):

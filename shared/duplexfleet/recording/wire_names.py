@@ -132,6 +132,12 @@ _PCM: _Table = {
     "Closed": "done",
     "Closed by an error": None,
 }
+_TWILIO: _Table = {
+    "Audio": "media",
+    "CreateItem": "dtmf",
+    "Finish": "stop",
+    "Delta of audio": "media",
+}
 _MAGE_VL: _Table = {
     "Text": "input.append",
     "Audio": "input.append",
@@ -172,6 +178,7 @@ PROTOCOLS = {
     "live": _LIVE,
     "moshi": _MOSHI,
     "pcm": _PCM,
+    "twilio": _TWILIO,
     "mage-vl": _MAGE_VL,
     "video": _VIDEO,
 }

@@ -75,7 +75,8 @@ def name_on_the_wire(frame, protocol):
     return (frame if isinstance(frame, dict) else json.loads(frame))["type"]
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+# Twilio's audio goes through the playout layer, so test_twilio.py checks its names.
+@pytest.mark.parametrize("protocol", sorted(PROTOCOLS.keys() - {"twilio"}))
 async def test_each_name_is_the_dialects_own_and_each_message_has_one(protocol):
     case, more_query, client = CASES[protocol]
     build, query, first, _, worker = scripts.CASES[case]

@@ -6,7 +6,7 @@ from duplexfleet.lockstep import LockstepSetup
 from duplexfleet_gateway.dialects.base import Dialect, OpenRequest
 from duplexfleet_gateway.transports.base import Frame
 
-_KIND = "lockstep"
+KIND = "lockstep"
 
 
 class CallDialect(Dialect):
@@ -22,4 +22,4 @@ def open_call(
     first_input_frame: Frame | None = None,
 ) -> OpenRequest:
     event = events.Open(session_id or new_id("sess"), setup)
-    return OpenRequest(model or _KIND, event, first_input_frame)
+    return OpenRequest(model or KIND, event, first_input_frame)

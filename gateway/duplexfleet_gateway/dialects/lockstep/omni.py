@@ -199,7 +199,7 @@ class OmniDialect(CallDialect):
             case "response.cancel":
                 named = message["response_id"].text(default="")
                 index = self._state.response
-                if not named or (index and named == self._response_id(index)):
+                if not named or (index and named == self.response_id(index)):
                     yield events.Cancel(request_id=event_id)
             case "session.heartbeat":
                 yield DirectReply(_event("session.heartbeat_ack", session_id=self._state.id))
@@ -267,14 +267,14 @@ class OmniDialect(CallDialect):
         return described | {"id": state.id, "model": state.model}
 
     def _response_event(self, kind: str, index: int, status: str) -> Frame:
-        response = {"id": self._response_id(index), "object": "realtime.response", "status": status}
+        response = {"id": self.response_id(index), "object": "realtime.response", "status": status}
         return _event(kind, response_id=response["id"], response=response)
 
-    def _response_id(self, index: int) -> str:
+    def response_id(self, index: int) -> str:
         return f"resp_{self._state.id.removeprefix('sess_')}_{index}"
 
     def _ids(self, index: int) -> Json:
-        response_id = self._response_id(index)
+        response_id = self.response_id(index)
         return {"response_id": response_id, "item_id": f"item_{response_id}"}
 
     def _audio_fields(self, data: bytes) -> Json:

@@ -127,6 +127,9 @@ class RealtimeDialect(Dialect):
         may_send = self._state.has_greeted or isinstance(self._state.protocol, OpenAIProtocol)
         return super().waiting(position) if may_send else ()
 
+    def response_id(self, index: int) -> str:
+        return OpenAIProtocol(self._state.id, is_beta=False).response_id(index)
+
     def _read_handshake(self, handshake: Handshake) -> None:
         duplex = handshake.query.get("duplex", "").lower()
         if given := handshake.query.get("audio_event_names"):

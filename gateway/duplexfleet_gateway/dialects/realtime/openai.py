@@ -70,6 +70,9 @@ class OpenAIProtocol(Struct, tag="openai"):
         for kind, fields in self._messages(event):
             yield openai_style.server_event(kind, **fields)
 
+    def response_id(self, index: int) -> str:
+        return f"{self._response_prefix}{index}"
+
     def session(self, setup: Setup) -> Json:
         described = objects.beta_session(setup) if self.is_beta else objects.ga_session(setup)
         return {"id": self.session_id} | described
@@ -79,9 +82,7 @@ class OpenAIProtocol(Struct, tag="openai"):
             case events.Delta(index, content):
                 yield from self._delta(self.responses[index], content)
             case events.ResponseStarted(index, summary):
-                progress = _ResponseProgress(
-                    f"{self._response_prefix}{index}", summary or Summary()
-                )
+                progress = _ResponseProgress(self.response_id(index), summary or Summary())
                 self.responses[index] = progress
                 body = self._response(progress) | {"status": "in_progress", "usage": None}
                 yield "response.created", {"response": body} | _warnings(progress.summary.notices)

@@ -1,0 +1,1 @@
+"""The dialects of calls whose audio the gateway plays: WebRTC and phones."""

@@ -1,0 +1,45 @@
+"""A voice model with no weights, for a worker in the test's process. It always counts to eight.
+
+Each word is a steady level of its own, so a test can tell from the audio which words were played.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from duplexfleet.events import Text
+from duplexfleet_workers.api import Model, ReplyModel
+from duplexfleet_workers.models.voice.prompt import text_of
+from tests.support.mute_voice import MuteVoice
+from tests.support.voice_stand_ins import AUDIO, model_around
+
+RECITING = "voice", "--adapter", "tests.support.reciting_voice:RecitingVoice"
+WORDS = "one", "two", "three", "four", "five", "six", "seven", "eight"
+WORD_S = 0.4
+_LEVEL_STEP = 0.05
+
+prompts = []  # Of every reply so far: its settings, and the role and text of each item.
+
+
+def words_at(samples):
+    """For each sample, the word that has its level, or None."""
+    words = dict(enumerate(WORDS, 1))
+    return [words.get(number) for number in np.round(samples / _LEVEL_STEP).astype(int).tolist()]
+
+
+class _Recital(ReplyModel):
+    id, audio, voices = "reciting", AUDIO, ("low", "high")
+
+    async def reply(self, session, prompt, meter):
+        prompts.append((prompt.setup, [(item.role, text_of(item)) for item in prompt.items]))
+        for word, number in zip(WORDS, itertools.count(1)):
+            yield Text(f"{word} ")
+            yield np.full(round(WORD_S * AUDIO.rate_hz), number * _LEVEL_STEP, np.float32)
+
+
+class RecitingVoice(Model):
+    spec = replace(MuteVoice.spec, id="reciting", voices=_Recital.voices)
+
+    async def open(self, session):
+        return await model_around(_Recital()).open(session)
