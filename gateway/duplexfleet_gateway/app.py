@@ -1,12 +1,12 @@
 """The HTTP application: it joins the routers, and gives their errors one form."""
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.media.decoders.pool import DecoderPool
 from duplexfleet_gateway.routes import (
+    calls,
     client_secrets,
     fleet,
     live,
@@ -17,6 +17,7 @@ from duplexfleet_gateway.routes import (
     status,
 )
 from duplexfleet_gateway.routes.audio.routes import routes as audio_routes
+from duplexfleet_gateway.routes.cors import CrossOriginAccess
 from duplexfleet_gateway.routes.http import JsonResponse, error_response
 from duplexfleet_gateway.routes.jobs.routes import routes as job_routes
 from duplexfleet_gateway.routes.jobs.service import JobService
@@ -32,15 +33,7 @@ def create_app(
     app = FastAPI(title="duplexfleet", openapi_url=None)
     for router in routers_of(gateway, jobs, decoders, media):
         app.include_router(router)
-    if origins := gateway.settings.allowed_origins:
-        # This only lets a page read the answers. Each route still checks its caller.
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=sorted(origins),
-            allow_methods=("GET", "POST", "PATCH", "DELETE"),
-            allow_headers=("*",),
-            expose_headers=("*",),
-        )
+    app.add_middleware(CrossOriginAccess, origins=gateway.settings.allowed_origins)
 
     @app.exception_handler(HTTPException)
     async def not_served(request: Request, error: HTTPException) -> JsonResponse:
@@ -65,6 +58,7 @@ def routers_of(
     routers = [
         sockets.routes(gateway),
         client_secrets.routes(gateway),
+        calls.routes(gateway, media),
         live.routes(),
         audio_routes(gateway, decoders),
         twilio_routes(gateway),

@@ -65,6 +65,7 @@ async def _serve(gateway: Gateway, shutdown: Shutdown) -> None:
             running(
                 gateway.authenticator.watch_for_keys(),
                 gateway.operator_fleet.run(),
+                gateway.tasks.run(),
                 gateway.fleet.limits.announce_flag(settings.max_sessions),
             ),
             asyncio.TaskGroup() as tasks,

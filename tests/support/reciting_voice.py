@@ -3,7 +3,6 @@
 Each word is a steady level of its own, so a test can tell from the audio which words were played.
 """
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from tests.support.voice_stand_ins import AUDIO, model_around
 RECITING = "voice", "--adapter", "tests.support.reciting_voice:RecitingVoice"
 WORDS = "one", "two", "three", "four", "five", "six", "seven", "eight"
 WORD_S = 0.4
+AT_LENGTH = "Go on."  # With these instructions, a reply lasts until a slow test has cut it.
 _LEVEL_STEP = 0.05
 
 prompts = []  # Of every reply so far: its settings, and the role and text of each item.
@@ -33,7 +33,8 @@ class _Recital(ReplyModel):
 
     async def reply(self, session, prompt, meter):
         prompts.append((prompt.setup, [(item.role, text_of(item)) for item in prompt.items]))
-        for word, number in zip(WORDS, itertools.count(1)):
+        times = 20 if prompt.setup.instructions == AT_LENGTH else 1
+        for number, word in list(enumerate(WORDS, 1)) * times:
             yield Text(f"{word} ")
             yield np.full(round(WORD_S * AUDIO.rate_hz), number * _LEVEL_STEP, np.float32)
 

@@ -9,7 +9,7 @@ from duplexfleet.events import Error
 from duplexfleet.plane.fleet import Caller, SeparateFleet
 from duplexfleet.plane.session import GatewayLink
 from duplexfleet.process.pacing import Pacer
-from duplexfleet.process.tasks import wait_up_to
+from duplexfleet.process.tasks import Spawner, wait_up_to
 from duplexfleet.tracing.tracer import NO_TRACING, Tracer
 from duplexfleet_gateway.auth import Authenticator
 from duplexfleet_gateway.dialects.base import Dialect
@@ -46,6 +46,7 @@ class Gateway:
         self.sessions = ConnectionSet()
         self._connections = ConnectionSet()
         self.signals = DrainSignals()
+        self.tasks = Spawner()  # For the connections that outlive the request that opened them.
 
     @property
     def is_draining(self) -> bool:
@@ -59,8 +60,8 @@ class Gateway:
         newcomer: Newcomer,
         caller: Caller,
         while_admitted: WhileAdmitted = contextlib.nullcontext,
-    ) -> None:
-        """Serve an accepted connection until its session has ended or been refused."""
+    ) -> FleetError | None:
+        """Serve an accepted connection until its session has ended. Return its refusal, if any."""
         newcomer.on_identified(caller.key.id if caller.key else "")
         with self._connection(transport, dialect) as connection:
             session = SessionHandler(
@@ -79,6 +80,8 @@ class Gateway:
                 await session.run(while_admitted)
             except FleetError as refusal:
                 await self._refuse(connection, newcomer, handshake, refusal)
+                return refusal
+        return None
 
     async def refuse(
         self,

@@ -12,7 +12,7 @@ from duplexfleet.media import audio
 from duplexfleet.plane.fleet import connect
 from tests.support import carrier, reciting_voice
 from tests.support.carrier import MU_LAW, ask, phone_call, start_message, webhook_url
-from tests.support.reciting_voice import RECITING, WORD_S, WORDS, words_at
+from tests.support.reciting_voice import AT_LENGTH, RECITING, WORD_S, WORDS, words_at
 from tests.support.tenants import new_key
 from tests.support.waiting import eventually
 
@@ -65,12 +65,12 @@ async def test_the_caller_is_greeted_and_an_interrupted_answer_is_cut_to_what_wa
 
 @pytest.mark.parametrize("keys", ["42#", "7"])
 async def test_keys_reach_the_model_together(gateway, prompts, keys):
-    async with phone_call(gateway, greeting="Hello", instructions="Take a number.") as call:
+    async with phone_call(gateway, greeting="Hello", instructions=AT_LENGTH) as call:
         await call.hear(1)
         await call.press(keys)
         await eventually(lambda: len(prompts) == 2)
         setup, history = prompts[1]
-        assert setup.instructions == "Take a number."
+        assert setup.instructions == AT_LENGTH
         assert history[1:] == [("user", f"I pressed {keys} on my phone's keypad.")]
         await eventually(lambda: call.clears == 1)
         await call.hang_up()

@@ -63,8 +63,13 @@ class MediaServer:
             yield
 
     @contextlib.asynccontextmanager
-    async def connection(self, offer_sdp: str) -> AsyncIterator["WebRtcTransport"]:
-        """One call, which ends with the block. Raise `FleetError` for an unusable offer."""
+    async def connection(
+        self, offer_sdp: str, is_answered: asyncio.Event | None = None
+    ) -> AsyncIterator["WebRtcTransport"]:
+        """One call, which ends with the block. Raise `FleetError` for an unusable offer.
+
+        The client's time to connect counts from when `is_answered` is set, or else from now.
+        """
         agent, port = await self._prepare()
         from duplexfleet_gateway.transports.webrtc.sdp import parse_offer
         from duplexfleet_gateway.transports.webrtc.transport import WebRtcTransport
@@ -74,7 +79,7 @@ class MediaServer:
             transport = WebRtcTransport(offer, ice, self._addresses, port, self._metrics)
             try:
                 with self._codec_thread.serving(transport.audio):
-                    async with running(transport.run()):
+                    async with running(transport.run(is_answered)):
                         yield transport
             finally:
                 await transport.release()

@@ -130,9 +130,9 @@ class WebRtcTransport:
     async def closed_cleanly(self) -> bool:
         return self._has_delivered_all or self.ending == "client_closed"
 
-    async def run(self) -> None:
+    async def run(self, is_answered: asyncio.Event | None = None) -> None:
         """Connect, and watch over the connection until it has ended."""
-        await first_of(self._connect_and_watch(), self.wait_closed())
+        await first_of(self._connect_and_watch(is_answered), self.wait_closed())
         await self.release()
 
     async def release(self) -> None:
@@ -143,7 +143,9 @@ class WebRtcTransport:
             self._sctp.discard()
         await self._dtls.close()
 
-    async def _connect_and_watch(self) -> None:
+    async def _connect_and_watch(self, is_answered: asyncio.Event | None) -> None:
+        if is_answered is not None:
+            await is_answered.wait()
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 is_connected = await self._dtls.connect(self._offer.dtls)

@@ -1,0 +1,151 @@
+"""Serving a WebRTC call, which lasts far longer than the HTTP request that brings its offer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, NoReturn
+
+from fastapi import Request
+
+from duplexfleet.errors import Code, FleetError, MissingExtraError
+from duplexfleet.plane.fleet import Caller
+from duplexfleet.plane.session import FleetSession
+from duplexfleet.process.tasks import first_of
+from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.session.gateway import Gateway
+from duplexfleet_gateway.session.newcomers import too_many_newcomers
+from duplexfleet_gateway.transports.base import Handshake
+from duplexfleet_gateway.transports.webrtc.server import MediaServer
+
+log = logging.getLogger(__name__)
+
+OFFER_ERRORS = (
+    *(Code.MODEL_NOT_ALLOWED, Code.MODEL_NOT_FOUND, Code.NOT_FOUND),
+    *(Code.TOO_MANY_SESSIONS, Code.RATE_LIMITED),
+    *(Code.AT_CAPACITY, Code.NO_WORKER, Code.SHUTTING_DOWN),
+)
+
+
+class Answer(NamedTuple):
+    call_id: str
+    sdp: str
+
+
+async def caller_of_offer(gateway: Gateway, request: Request) -> Caller:
+    """Unlike other HTTP routes, one that opens a session takes a client secret."""
+    if (caller := await gateway.authenticator.caller_of(request)) is None:
+        gateway.metrics.refused(Code.UNAUTHORIZED)
+        message = "this needs a client secret or an API key, as `Authorization: Bearer`"
+        raise FleetError(Code.UNAUTHORIZED, message)
+    return caller
+
+
+async def answer_offer(
+    gateway: Gateway,
+    media: MediaServer | None,
+    request: Request,
+    caller: Caller,
+    offer_sdp: str,
+    dialect: Dialect,
+) -> Answer:
+    """Return once the call is admitted, which may take a wait in line. Raise its refusal."""
+    if media is None:
+        message = f"this gateway does not serve WebRTC: {MissingExtraError('webrtc')}"
+        raise FleetError(Code.NOT_FOUND, message)
+    handshake = Handshake(request.scope["path"], request.query_params, request.headers)
+    call = _Call(gateway, media, handshake, caller, offer_sdp, dialect)
+    gateway.tasks.spawn(call.run)
+    try:
+        answer: Answer = await first_of(call.answer(), _refuse_if_disconnected(request))
+    except BaseException:
+        call.is_abandoned.set()
+        raise
+    return answer
+
+
+async def _refuse_if_disconnected(request: Request) -> NoReturn:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    raise FleetError(Code.CONNECTION_LOST, "the caller left before its offer was answered")
+
+
+class _Call:
+    """One call, from its offer to its end. `run` is a task of the gateway's, and never raises."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        media: MediaServer,
+        handshake: Handshake,
+        caller: Caller,
+        offer_sdp: str,
+        dialect: Dialect,
+    ) -> None:
+        self.is_abandoned = asyncio.Event()  # Nobody is going to deliver the answer.
+        self._gateway = gateway
+        self._media = media
+        self._handshake = handshake
+        self._caller = caller
+        self._offer_sdp = offer_sdp
+        self._dialect = dialect
+        self._outcome: Answer | FleetError = FleetError(
+            Code.INTERNAL_ERROR, "the gateway failed; its log has the details"
+        )
+        self._has_outcome = asyncio.Event()
+
+    async def answer(self) -> Answer:
+        await self._has_outcome.wait()
+        if isinstance(self._outcome, FleetError):
+            raise self._outcome
+        return self._outcome
+
+    async def run(self) -> None:
+        try:
+            await first_of(self._serve(), self.is_abandoned.wait())
+        except FleetError as refusal:
+            self._outcome = refusal
+        except Exception:
+            log.exception("a WebRTC call failed")
+        finally:
+            self._has_outcome.set()
+
+    async def _serve(self) -> None:
+        gateway = self._gateway
+        if gateway.newcomers.is_full():
+            raise too_many_newcomers()
+        with gateway.newcomers.arrival(_NoInputYet()) as newcomer:
+            async with self._media.connection(self._offer_sdp, self._has_outcome) as transport:
+
+                @contextlib.asynccontextmanager
+                async def while_admitted(session: FleetSession) -> AsyncIterator[None]:
+                    self._outcome = Answer(f"rtc_{session.id}", transport.answer_sdp)
+                    self._has_outcome.set()
+                    yield
+
+                refusal = await gateway.serve(
+                    transport,
+                    self._handshake,
+                    self._dialect,
+                    newcomer,
+                    self._caller,
+                    while_admitted,
+                )
+        if refusal is not None:
+            raise refusal
+
+
+class _NoInputYet:
+    """An `InputControl` with nothing to control: a client connects only once it is admitted."""
+
+    def watch_input(self, on_input: Callable[[int], None] | None) -> None:
+        pass
+
+    def pause_input(self) -> None:
+        pass
+
+    def resume_input(self) -> None:
+        pass
+
+    def expect_close(self) -> None:
+        pass
