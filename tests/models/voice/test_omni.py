@@ -11,6 +11,7 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,13 +32,14 @@ from duplexfleet.events import Text
 from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.voice import loading
 from duplexfleet_workers.models.voice.model import default_slots
-from duplexfleet_workers.models.voice.omni import model, network, speech
+from duplexfleet_workers.models.voice.omni import code_predictor, model, network, speech
 from duplexfleet_workers.models.voice.omni.model import OmniModel
 from duplexfleet_workers.models.voice.prompt import Prompt
 from duplexfleet_workers.models.voice.reply_model import AudioSpec, Meter
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 from duplexfleet_workers.sdk.session import Session
 from tests.support import tiny_omni
+from tests.support.decode_budgets import DeviceUse, StandInGraphs
 from tests.support.offline import Recorder, model_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
@@ -161,7 +163,7 @@ class TappedModel:
         return answer
 
 
-load_network = functools.cache(network.OmniNetwork)
+load_network = functools.cache(network.OmniNetwork.load)
 
 
 @contextlib.asynccontextmanager
@@ -189,7 +191,8 @@ def reference(folder):
 def seeded_and_loaded_once(monkeypatch):
     """Each test taps its own shallow copy of the network, which shares the weights."""
     monkeypatch.setattr(model, "_new_seed", lambda: SEED)
-    monkeypatch.setattr(model, "OmniNetwork", lambda *source: copy.copy(load_network(*source)))
+    shared = SimpleNamespace(load=lambda *source: copy.copy(load_network(*source)))
+    monkeypatch.setattr(model, "OmniNetwork", shared)
 
 
 @pytest.fixture
@@ -335,7 +338,7 @@ def caches(tapped, monkeypatch):
         caches.append(weakref.ref(cache := DynamicCache(**options)))
         return cache
 
-    for module in (network, speech):
+    for module in (code_predictor, network, speech):
         monkeypatch.setattr(module, "DynamicCache", watched)
     gc.disable()
     yield caches
@@ -389,7 +392,7 @@ async def test_a_checkpoint_that_lacks_weights_is_refused(folder, tmp_path):
     config["code2wav_config"]["num_hidden_layers"] += 1
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="weights, such as code2wav"):
-        network.OmniNetwork(str(tmp_path), torch.device("cpu"), torch.float32)
+        network.OmniNetwork.load(str(tmp_path), torch.device("cpu"), torch.float32)
 
 
 def test_the_weights_do_not_pass_through_the_hosts_memory(folder, monkeypatch):
@@ -403,7 +406,7 @@ def test_the_weights_do_not_pass_through_the_hosts_memory(folder, monkeypatch):
     monkeypatch.setattr(network, "load_whole", load_and_look)
     # The meta device stands for a GPU, and transformers' optional kernels refuse it.
     monkeypatch.setattr(Qwen3OmniMoeForConditionalGeneration, "set_use_kernels", lambda *_: None)
-    network.OmniNetwork(folder, torch.device("meta"), torch.float32)
+    network.OmniNetwork.load(folder, torch.device("meta"), torch.float32)
     assert devices == {"meta"}
 
 
@@ -417,6 +420,61 @@ async def test_cudnn_attention_is_off_in_every_step_and_only_there(tapped, monke
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
     await tapped.answer(CASES["audio"][0], until=lambda piece: not isinstance(piece, Text))
     assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+
+
+@pytest.fixture
+def predictor(tapped):
+    """A code predictor of this test's own, which `tapped` uses."""
+    own = tapped.model._network
+    own.code_predictor = code_predictor.CodePredictor(own._model.talker)
+    return own.code_predictor
+
+
+async def test_replies_that_share_the_graph_each_get_the_codes_of_generate(
+    tapped, predictor, reference
+):
+    predictor.capture(checks := SelfChecks(), graphs := StandInGraphs())
+    assert checks.passed == ["code predictor graph"]
+    graphs.replays.clear()
+    texts = "Hello?", "Another."
+    answers = await asyncio.gather(*(tapped.answer(asking(text)) for text in texts))
+    for text, answer in zip(texts, answers, strict=True):
+        answer.assert_sounds_like(reference.answer(chat(("user", text))))
+    assert graphs.replays.total() == sum(len(answer.codes) + 1 for answer in answers)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda own: own._logits[-1].neg_(),
+        lambda own: own._rows[-1].zero_(),
+        lambda own: own._noise.reciprocal_(),
+        lambda own: 1 / 0,
+    ],
+    ids=["wrong logits", "a lost embedding", "other noise", "raises"],
+)
+async def test_a_graph_that_fails_its_check_is_reported_and_not_used(tapped, predictor, spoil):
+    def capture(run, shapes, device):
+        return {shape: lambda shape=shape: (run(shape), spoil(predictor)) for shape in shapes}
+
+    expected = await tapped.answer(asking("Hello?", max_new_tokens=2))
+    predictor.capture(checks := SelfChecks(), capture)
+    assert checks.failed == ["code predictor graph"]
+    answer = await tapped.answer(asking("Hello?", max_new_tokens=2))
+    answer.assert_sounds_like(expected, tolerance=0)
+
+
+async def test_a_frame_has_one_host_read_and_its_predictor_none_and_no_new_shape(tapped, predictor):
+    talker = speech.Talker(tapped.model._network._model, predictor, "ethan", SEED)
+    talker.begin(tapped.model._network.header)
+    with DeviceUse() as whole:
+        frames = [talker.step(token) for token in range(10)]
+    assert whole.host_reads == len(frames) == len(set(frames))
+
+    with DeviceUse() as use:
+        for rows in torch.randn(10, 2, 1, predictor._rows.shape[1]):
+            codes, _ = predictor.predict(*rows, torch.Generator())
+    assert (use.host_reads, len(use.attention_shapes)) == (0, len(codes))
 
 
 async def test_a_gpu_worker_has_one_slot(folder):

@@ -176,7 +176,7 @@ def _reply_model(
     with hub.loading(name, device, dtype, is_quantised):
         if not is_chat_model:
             # It does not batch, and by estimate one reply's frames take all of a GPU's time.
-            return OmniModel(name, folder, device, dtype, settings, thread), False, 1
+            return OmniModel(name, folder, device, dtype, settings, thread, checks), False, 1
         llm = LocalLlm(name, folder, device, dtype, settings, thread, checks)
         return llm, is_quantised, llm.cache_slots
 

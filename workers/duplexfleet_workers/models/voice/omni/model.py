@@ -10,6 +10,7 @@ import torch
 
 from duplexfleet.conversation import Item, Message, ToolCall
 from duplexfleet.events import Text
+from duplexfleet_workers.models.common.self_checks import SelfChecks
 from duplexfleet_workers.models.voice.omni.network import (
     OmniInput,
     OmniNetwork,
@@ -44,9 +45,12 @@ class OmniModel(ReplyModel):
         dtype: torch.dtype,
         settings: VoiceSettings,
         thread: ModelThread,
+        checks: SelfChecks | None = None,
     ) -> None:
         self.id = name
-        self._network = OmniNetwork(folder, device, dtype)
+        self._network = OmniNetwork.load(folder, device, dtype)
+        if self._network.code_predictor is not None:
+            self._network.code_predictor.capture(checks or SelfChecks())
         self.voices = self._network.voices
         self.audio = AudioSpec(24_000) if self.voices else None
         self._context_tokens = min(settings.context_tokens, self._network.context_tokens)

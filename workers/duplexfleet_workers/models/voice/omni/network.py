@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ from transformers.utils import is_accelerate_available
 from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.common.weights import load_whole
-from duplexfleet_workers.models.voice.omni.sampling import sample
+from duplexfleet_workers.models.voice.omni.code_predictor import CodePredictor
+from duplexfleet_workers.models.voice.omni.sampling import draw_noise, read_choices, sample
 from duplexfleet_workers.models.voice.omni.speech import Codes, Talker, Vocoder, Waveform
 
 CHUNK_FRAMES = 4  # Equal chunks play without gaps as soon as they are made faster than they play.
@@ -78,15 +80,30 @@ class OmniNetwork:
     That generator is for the model thread. Any thread may call `tokenize_turn` and `inputs`.
     """
 
-    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        # Only the audio extractor is loaded: the whole processor needs torchvision, for videos.
-        self._extractor = WhisperFeatureExtractor.from_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+    def __init__(self, model: Any, tokenizer: Any, extractor: Any) -> None:
+        self._extractor = extractor
         # Qwen does not mark <think> and <tool_call> as special, so a caller could write them.
         added = [token.content for token in tokenizer.added_tokens_decoder.values()]
         tokenizer.backend_tokenizer.add_special_tokens(added)
         self.vocabulary = Vocabulary(tokenizer)
+        self._model = model
+        self._device: torch.device = model.device
+        self._slice_tokens = 128 if self._device.type == "cpu" else 2048
+        self.code_predictor = CodePredictor(model.talker) if model.has_talker else None
 
+        config = model.config
+        self._audio_token: int = config.thinker_config.audio_token_id
+        self._audio_config = config.thinker_config.audio_config
+        self.context_tokens: int = config.thinker_config.text_config.max_position_embeddings
+        self.header = self.vocabulary.markup("<|im_start|>assistant\n")
+        speakers = config.talker_config.speaker_id if model.has_talker else ()
+        self.voices: tuple[str, ...] = tuple(sorted(speakers, key=lambda v: v != _DEFAULT_VOICE))
+
+    @classmethod
+    def load(cls, folder: str, device: torch.device, dtype: torch.dtype) -> Self:
+        # Only the audio extractor is loaded: the whole processor needs torchvision, for videos.
+        extractor = WhisperFeatureExtractor.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         model = load_whole(
             Qwen3OmniMoeForConditionalGeneration,
             folder,
@@ -97,17 +114,7 @@ class OmniNetwork:
             device_map=device if is_accelerate_available() else None,
         )
         del model.thinker.model.visual
-        self._model = model.to(device)
-        self._device = device
-        self._slice_tokens = 128 if device.type == "cpu" else 2048
-
-        config = model.config
-        self._audio_token: int = config.thinker_config.audio_token_id
-        self._audio_config = config.thinker_config.audio_config
-        self.context_tokens: int = config.thinker_config.text_config.max_position_embeddings
-        self.header = self.vocabulary.markup("<|im_start|>assistant\n")
-        speakers = config.talker_config.speaker_id if model.has_talker else ()
-        self.voices: tuple[str, ...] = tuple(sorted(speakers, key=lambda v: v != _DEFAULT_VOICE))
+        return cls(model.to(device), tokenizer, extractor)
 
     def tokenize_turn(
         self, role: str, text: str, recording: Waveform | None = None
@@ -159,7 +166,9 @@ class OmniNetwork:
         voice: str | None,
         seed: int,
     ) -> OmniSteps:
-        talker = None if voice is None else Talker(self._model, voice, seed)
+        talker = None
+        if voice is not None and self.code_predictor is not None:
+            talker = Talker(self._model, self.code_predictor, voice, seed)
         thinker_steps = self._run_thinker(inputs, max_new_tokens, temperature, talker, seed + 1)
         if talker is not None:
             yield from self._run_talker(thinker_steps, talker)
@@ -279,6 +288,5 @@ class OmniNetwork:
 def _sample_text_token(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
     if temperature < _MIN_TEMPERATURE:
         return int(logits.argmax())
-    return sample(
-        logits, [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(50)], generator
-    )
+    processors = [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(50)]
+    return read_choices(sample(logits, processors, draw_noise(1, logits.shape[1], generator)))[0]

@@ -1,4 +1,8 @@
-"""Sampling Qwen3-Omni's tokens and codes with a reply's own random generator."""
+"""Sampling Qwen3-Omni's tokens and codes on the device, with a reply's own random generator.
+
+The noise is drawn on the CPU beforehand, just as `torch.multinomial` would draw it there. So a CUDA
+graph can sample, and a seed gives what it gives in transformers' `generate` on a CPU.
+"""
 
 from collections.abc import Sequence
 
@@ -6,20 +10,40 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from duplexfleet_workers.models.common.text.sampling import NO_TOKEN
+
+
+def draw_noise(samples: int, choices: int, generator: torch.Generator) -> Tensor:
+    """Return [sample, choice]. One draw for all the rows would give other numbers."""
+    noise = torch.empty(samples, choices)
+    for row in noise:
+        row.exponential_(generator=generator)
+    return noise
+
 
 def sample(
     logits: Tensor,
     processors: Sequence[LogitsProcessor],
-    generator: torch.Generator,
-    earlier: Sequence[int] = (),
-) -> int:
-    """Sample from `logits`, which are [1, vocabulary], after `processors` have shaped them.
+    noise: Tensor,
+    earlier: Tensor | None = None,
+) -> Tensor:
+    """Return a choice for each row of `logits`, or `NO_TOKEN` where they are not numbers.
 
-    It is done on the CPU, where a NaN raises an error. On CUDA it would trip an assertion that
-    leaves the device unusable for every caller.
+    It reads no value on the host. On CUDA, a NaN in `torch.multinomial` would also trip an
+    assertion that leaves the device unusable for every caller.
     """
-    scores = logits.float().cpu()
-    history = torch.tensor([earlier], dtype=torch.long)
+    scores = logits.float()
     for processor in processors:
-        scores = processor(history, scores)
-    return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=generator))
+        scores = processor(earlier, scores)
+    # The CPU's noise can be 0, and a choice that has been ruled out must not win with 0 / 0.
+    divisors = noise.to(scores.device).clamp(min=torch.finfo(noise.dtype).tiny)
+    best = (scores.softmax(dim=-1) / divisors).max(dim=-1)
+    return best.indices.where(best.values.isfinite(), NO_TOKEN)
+
+
+def read_choices(choices: Tensor) -> list[int]:
+    """Bring what `sample` gave to the host. Raises `RuntimeError` if any sample failed."""
+    values: list[int] = choices.tolist()
+    if NO_TOKEN in values:
+        raise RuntimeError("the model's scores are not numbers")
+    return values

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from transformers import (
     DynamicCache,
     RepetitionPenaltyLogitsProcessor,
-    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
-    TopPLogitsWarper,
 )
 
-from duplexfleet_workers.models.voice.omni.sampling import sample
+from duplexfleet_workers.models.voice.omni.code_predictor import CodePredictor
+from duplexfleet_workers.models.voice.omni.sampling import draw_noise, read_choices, sample
 
 Codes = tuple[int, ...]
 Waveform = NDArray[np.float32]
@@ -35,28 +34,29 @@ class Talker:
     tokens, not its hidden states, so it can speak a token as soon as that is sampled.
     """
 
-    def __init__(self, model: Any, voice: str, seed: int) -> None:
+    def __init__(self, model: Any, predictor: CodePredictor, voice: str, seed: int) -> None:
+        self._predictor = predictor
         self._config = model.config
         self._talker = model.talker
         self._text_table = model.thinker.get_input_embeddings()
         self._cache = DynamicCache(config=self._talker.model.config)
         self._generator = torch.Generator().manual_seed(seed)
-        self._first_codes: list[int] = []
         talker_config = self._talker.config
         self._speaker = talker_config.speaker_id[voice]
         self._previous = self._embed_codes([talker_config.codec_bos_id])
+        self._first_codes = self._previous.new_zeros(1, 0, dtype=torch.long)
         self._has_text = True
 
         # The defaults of `generate`, which the published generation_config.json repeats.
         size = talker_config.text_config.vocab_size
-        control = set(range(size - _CONTROL_CODES, size)) - {talker_config.codec_eos_token_id}
+        codes = torch.arange(size, device=self._previous.device)
+        is_end = codes == talker_config.codec_eos_token_id
+        self._is_suppressed = (codes >= size - _CONTROL_CODES) & ~is_end
         self._first_code_processors = [
             RepetitionPenaltyLogitsProcessor(1.05),
-            SuppressTokensLogitsProcessor(sorted(control)),
             TemperatureLogitsWarper(0.9),
             TopKLogitsWarper(50),
         ]
-        self._residual_processors = [TopKLogitsWarper(50), TopPLogitsWarper(0.8)]
 
     def prefill(self, embeddings: Tensor, states: Tensor, is_audio: Tensor) -> None:
         """Read part of the user's turns: embeddings for text, the thinker's states for audio."""
@@ -86,27 +86,15 @@ class Talker:
             )
             self._has_text = False
         state = self._advance(self._previous + self._embed_text([token]))
-        logits = self._talker.codec_head(state)
-        first = sample(logits, self._first_code_processors, self._generator, self._first_codes)
-        if first == self._talker.config.codec_eos_token_id:
-            return None
-        self._first_codes.append(first)
-        return self._predict_residual_codes(state, first)
-
-    def _predict_residual_codes(self, state: Tensor, first: int) -> Codes:
-        """The talker samples the first codebook. Its code predictor adds the others, one by one."""
-        predictor = self._talker.code_predictor
-        cache = DynamicCache(config=predictor.config)
-        codes, embeddings = [first], [self._embed_codes([first])]
-        rows = torch.cat([state, *embeddings])
-        for head, table in zip(predictor.lm_head, predictor.get_input_embeddings(), strict=True):
-            output = predictor.model(inputs_embeds=rows[None], cache=cache, use_cache=True)
-            logits = head(output.last_hidden_state[:, -1])
-            codes.append(sample(logits, self._residual_processors, self._generator))
-            rows = table.weight[codes[-1]][None]
-            embeddings.append(rows)
-        self._previous = torch.cat(embeddings).sum(dim=0, keepdim=True)
-        return tuple(codes)
+        logits = self._talker.codec_head(state).masked_fill(self._is_suppressed, -math.inf)
+        noise = draw_noise(1, logits.shape[1], self._generator)
+        first = sample(logits, self._first_code_processors, noise, self._first_codes)
+        # The predictor runs even if this is the end, so that a frame needs only one read.
+        embedding = self._talker.get_input_embeddings()(first.clamp(min=0))
+        others, self._previous = self._predictor.predict(state, embedding, self._generator)
+        codes = tuple(read_choices(torch.cat([first, others])))
+        self._first_codes = torch.cat([self._first_codes, first[None]], dim=1)
+        return None if codes[0] == self._talker.config.codec_eos_token_id else codes
 
     def _advance(self, rows: Tensor) -> Tensor:
         # The talker's own `forward` is avoided: it stores a sequence's positions on the module,
