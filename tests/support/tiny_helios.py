@@ -18,22 +18,22 @@ from diffusers import (
 )
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
-VARIANTS = ("base", "mid", "distilled")
+from duplexfleet_workers.models.gpu_bench.helios import TINY_HELIOS
 
-_CHANNELS = 4
-_TEXT_WIDTH = 16
+VARIANTS = ("base", "mid", "distilled")
 
 
 def write_checkpoint(folder, variant="base"):
     folder = Path(folder)
     tokenizer = _tokenizer()
+    text_config = UMT5Config(vocab_size=len(tokenizer), **TINY_HELIOS.text_encoder)
     with torch.random.fork_rng(devices=[]):
         parts = {
             "scheduler": _scheduler(variant),
             "tokenizer": tokenizer,
-            "text_encoder": _randomised(_text_encoder(len(tokenizer))),
-            "transformer": _randomised(_transformer()),
-            "vae": _randomised(_vae()),
+            "text_encoder": _randomised(UMT5EncoderModel(text_config)),
+            "transformer": _randomised(HeliosTransformer3DModel(**TINY_HELIOS.transformer)),
+            "vae": _randomised(AutoencoderKLWan(**TINY_HELIOS.vae)),
         }
     index = {"_class_name": "HeliosPipeline" if variant == "base" else "HeliosPyramidPipeline"}
     if variant != "base":
@@ -57,44 +57,6 @@ def _scheduler(variant):
 def _tokenizer():
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
     return T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-
-
-def _text_encoder(tokens):
-    return UMT5EncoderModel(
-        UMT5Config(
-            vocab_size=tokens, d_model=_TEXT_WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2
-        )
-    )
-
-
-def _transformer():
-    return HeliosTransformer3DModel(
-        num_attention_heads=2,
-        attention_head_dim=12,
-        rope_dim=(4, 4, 4),
-        in_channels=_CHANNELS,
-        out_channels=_CHANNELS,
-        text_dim=_TEXT_WIDTH,
-        freq_dim=16,
-        ffn_dim=16,
-        num_layers=1,
-    )
-
-
-def _vae():
-    """It takes pixels 2 by 2, which saves the costliest level and keeps the real ratios."""
-    return AutoencoderKLWan(
-        patch_size=2,
-        in_channels=12,
-        out_channels=12,
-        base_dim=8,
-        z_dim=_CHANNELS,
-        dim_mult=[1, 1, 1],
-        temperal_downsample=[True, True],
-        num_res_blocks=0,
-        latents_mean=[0.3, -0.2, 0.1, -0.4],
-        latents_std=[1.5, 0.8, 1.2, 2.0],
-    )
 
 
 @torch.no_grad()

@@ -1,15 +1,27 @@
 """Running the parts one after another, each with the whole device to itself."""
 
+import contextlib
 import gc
 import logging
-from collections.abc import Callable, Sequence
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 
 from duplexfleet_workers.models.common.devices import pick_device
 from duplexfleet_workers.models.common.self_checks import SelfChecks
-from duplexfleet_workers.models.gpu_bench import attention, lockstep, text, whisper
+from duplexfleet_workers.models.gpu_bench import (
+    attention,
+    helios,
+    lockstep,
+    omni,
+    pictures,
+    text,
+    whisper,
+)
+from duplexfleet_workers.models.gpu_bench.harness import CannotRunError
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +33,24 @@ PARTS: dict[str, Callable[[torch.device, SelfChecks], Report]] = {
     "lockstep_int8": partial(lockstep.measure, kv_format="int8", calls=64, target_ms=60),
     "text": text.measure,
     "whisper": whisper.measure,
+    "smolvlm": pictures.measure_smolvlm,
+    "mage": pictures.measure_mage,
+    "omni": omni.measure,
+    "helios": helios.measure,  # It is last, because compiling may take the longest.
 }
 
+_REPEAT_ALARM_S = 5.0  # Python drops an exception that is raised inside a finalizer.
 
-def measure(device_name: str, parts: Sequence[str]) -> tuple[Report, bool]:
-    """Return the report, and whether every part ran and passed its checks.
+
+class _OutOfTime(BaseException):
+    """It is no `Exception`, so that a self-check cannot take it for a failure of its own."""
+
+
+def measure(device_name: str, parts: Sequence[str], deadline: float) -> tuple[Report, bool]:
+    """Return the report, and whether every part that can run here did, and passed its checks.
+
+    At `deadline`, a time of `time.monotonic`, the running part is stopped and no other begins. That
+    takes a signal, so call this on the main thread.
 
     Any device but CUDA gets tiny models, which shows only that the benchmark works. Raises
     `ValueError` for an unknown device or part.
@@ -44,15 +69,47 @@ def measure(device_name: str, parts: Sequence[str]) -> tuple[Report, bool]:
     }
     for name in parts:
         log.info("measuring %s", name)
-        checks = SelfChecks()
-        try:
-            figures = PARTS[name](device, checks)
-        except Exception as error:  # The other parts are still worth having.
-            log.exception("%s failed", name)
-            figures, is_valid = {"error": f"{type(error).__name__}: {error}"}, False
-        report[name] = figures | {"checks_passed": checks.passed, "checks_failed": checks.failed}
+        checks, started_at = SelfChecks(), time.monotonic()
+        figures = _measure_part(name, device, checks, deadline)
+        is_valid &= not (checks.failed or "error" in figures)
+        figures |= {"checks_passed": checks.passed, "checks_failed": checks.failed}
+        report[name] = figures | {"took_s": round(time.monotonic() - started_at, 1)}
         log.info("%s: %s", name, report[name])
-        is_valid &= not checks.failed
         gc.collect()
-        torch.cuda.empty_cache()
+        with contextlib.suppress(RuntimeError):  # A part that broke the device has said so.
+            torch.cuda.empty_cache()
     return report, is_valid
+
+
+def _measure_part(name: str, device: torch.device, checks: SelfChecks, deadline: float) -> Report:
+    """An exception does not outlive this, since its traceback holds the part's weights."""
+    try:
+        with _interrupted_at(deadline):
+            return PARTS[name](device, checks)
+    except CannotRunError as error:
+        return {"skipped": str(error)}
+    except _OutOfTime:
+        return {"error": f"the time was up: raise --budget, or run --parts {name} by itself"}
+    except Exception as error:  # The other parts are still worth having.
+        log.exception("%s failed", name)
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+@contextlib.contextmanager
+def _interrupted_at(deadline: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    if (left_s := deadline - time.monotonic()) <= 0:
+        raise _OutOfTime
+    earlier_handler, earlier_timer = (
+        signal.getsignal(signal.SIGALRM),
+        signal.getitimer(signal.ITIMER_REAL),
+    )
+    try:
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, left_s, _REPEAT_ALARM_S)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier_timer)
+        signal.signal(signal.SIGALRM, earlier_handler)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from duplexfleet_workers.models.common.devices import without_cudnn_attention
 from duplexfleet_workers.models.common.text.decoder import PromptPart, TextDecoder
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 
@@ -62,6 +63,7 @@ class TorchFrameEncoder:
         self._device, self._dtype = model.device, model.dtype
 
     @torch.inference_mode()
+    @without_cudnn_attention()  # The number of frames varies.
     def __call__(self, frames: Sequence[Pixels]) -> list[Tensor]:
         batch = torch.from_numpy(np.stack(frames)).to(self._device).permute(0, 3, 1, 2)
         values = (batch.float() / HALF_PIXEL_RANGE - 1).to(self._dtype)

@@ -1,13 +1,17 @@
 """From `--model` to a network with its weights in place."""
 
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import msgspec
+import torch
+from transformers import AutoTokenizer, UMT5EncoderModel
 
 from duplexfleet.errors import SetupError, excerpt
 from duplexfleet_workers.models.common import hub
-from duplexfleet_workers.models.video.helios.network import HeliosNetwork
+from duplexfleet_workers.models.common.weights import load_whole
+from duplexfleet_workers.models.video.helios.network import HeliosNetwork, HeliosParts
 from duplexfleet_workers.sdk.settings import TorchSettings
 
 _INDEX = "model_index.json"
@@ -55,10 +59,29 @@ def load(name: str, settings: TorchSettings) -> tuple[HeliosVariant, HeliosNetwo
     diffusers.utils.logging.set_verbosity(diffusers.utils.logging.CRITICAL)
     diffusers.utils.logging.disable_progress_bar()
     with hub.loading(name, device, dtype):
-        network = HeliosNetwork(folder, variant.scheduler_class, device, dtype)
+        network = HeliosNetwork(_load_parts(folder, variant, device, dtype), device, dtype)
         if not variant.is_pyramid and network.stages != 1:
             raise ValueError(f"it is no pyramid, but its scheduler has {network.stages} stages")
     return variant, network
+
+
+def _load_parts(
+    folder: Path, variant: HeliosVariant, device: torch.device, dtype: torch.dtype
+) -> HeliosParts:
+    def load_model(model_class: Any, part: str, dtype: torch.dtype) -> Any:
+        only = {"use_safetensors": True, "local_files_only": True}
+        return load_whole(model_class, folder / part, dtype=dtype, **only).to(device)
+
+    scheduler_class = getattr(diffusers, variant.scheduler_class)
+    return HeliosParts(
+        scheduler_class.from_pretrained(folder / "scheduler", local_files_only=True),
+        AutoTokenizer.from_pretrained(
+            folder / "tokenizer", local_files_only=True, trust_remote_code=False
+        ),
+        load_model(UMT5EncoderModel, "text_encoder", dtype),
+        load_model(diffusers.HeliosTransformer3DModel, "transformer", dtype),
+        load_model(diffusers.AutoencoderKLWan, "vae", torch.float32),
+    )
 
 
 def _variant_of(name: str) -> HeliosVariant:

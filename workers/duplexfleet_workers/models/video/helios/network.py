@@ -4,17 +4,13 @@ import contextlib
 import copy
 import html
 import unicodedata
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoTokenizer, UMT5EncoderModel
-
-from duplexfleet_workers.models.common.weights import load_whole
 
 PROMPT_TOKENS = 512
 LATENT_FRAMES = 9  # In a chunk.
@@ -35,31 +31,27 @@ _PLAIN_FORMS = {
 }
 
 
+@dataclass(frozen=True)
+class HeliosParts:
+    """The objects of diffusers and transformers, with their weights on the device."""
+
+    scheduler: Any
+    tokenizer: Any
+    text_encoder: Any
+    transformer: Any
+    vae: Any  # It stays in float32, because in half precision its pictures are worse.
+
+
 class HeliosNetwork:
     """Owns the weights. All clips share it, so it keeps no state of any.
 
     Latents are [1, channel, frame, height, width], normalised by the VAE's mean and deviation.
     """
 
-    def __init__(
-        self, folder: Path, scheduler_class: str, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, parts: HeliosParts, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self._scheduler = getattr(diffusers, scheduler_class).from_pretrained(
-            folder / "scheduler", local_files_only=True
-        )
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            folder / "tokenizer", local_files_only=True, trust_remote_code=False
-        )
-
-        def load(model_class: Any, part: str, dtype: torch.dtype) -> Any:
-            only = {"use_safetensors": True, "local_files_only": True}
-            return load_whole(model_class, folder / part, dtype=dtype, **only).to(device)
-
-        self._text = load(UMT5EncoderModel, "text_encoder", dtype)
-        self._transformer = load(diffusers.HeliosTransformer3DModel, "transformer", dtype)
-        # The VAE stays in float32, because in half precision its pictures are worse.
-        self._vae = load(diffusers.AutoencoderKLWan, "vae", torch.float32)
+        self._scheduler, self._tokenizer = parts.scheduler, parts.tokenizer
+        self._text, self._transformer, self._vae = parts.text_encoder, parts.transformer, parts.vae
 
         vae = self._vae.config
         self._mean = torch.tensor(vae.latents_mean, device=device).view(-1, 1, 1, 1)
