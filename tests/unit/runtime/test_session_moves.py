@@ -28,7 +28,7 @@ from duplexfleet.plane.channel.queues import LinkQueues
 from duplexfleet.plane.channel.status import Ending
 from duplexfleet.process.tasks import running
 from duplexfleet_workers.models.echo.model import EchoAdapter, EchoModel
-from duplexfleet_workers.runtime.migration import Migration
+from duplexfleet_workers.runtime.migration import HandoverLimit, Migration
 from duplexfleet_workers.runtime.session_loop import SessionLoop
 from tests.support.offline import Recorder
 from tests.support.waiting import eventually
@@ -75,7 +75,7 @@ class Served:
         self.is_taking_over, self.is_reading = lease.is_takeover, True
         self.caught_up, self.stopping = asyncio.Event(), asyncio.Event()
         channel = Channel(self.endpoint)
-        migration = Migration(self, channel, asyncio.Event(), 0, asyncio.Semaphore())
+        migration = Migration(self, channel, asyncio.Event(), 0, HandoverLimit())
         probation = types.SimpleNamespace(run=lambda *_: self.caught_up.wait())
         self.loop = SessionLoop(self.model, channel, self, migration, probation, threads)
 

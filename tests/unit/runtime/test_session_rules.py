@@ -33,7 +33,7 @@ from duplexfleet.plane.failover.handover import Handover
 from duplexfleet.process.tasks import cancel_and_wait
 from duplexfleet_workers.api import Adapter, Model, ModelSpec, VisionHooks
 from duplexfleet_workers.models.vision.model import VisionModel
-from duplexfleet_workers.runtime.migration import Migration
+from duplexfleet_workers.runtime.migration import HandoverLimit, Migration
 from duplexfleet_workers.runtime.session_loop import SessionLoop
 from duplexfleet_workers.runtime.settings import WorkerSettings
 from duplexfleet_workers.sdk.session import Session
@@ -54,7 +54,7 @@ async def drive(model, steps):
         endpoint.on_peer_done(endpoint.writer.outbox.stored_seq)
 
     with ThreadPoolExecutor(2) as threads:
-        migration = Migration(handover, channel, asyncio.Event(), 0, asyncio.Semaphore())
+        migration = Migration(handover, channel, asyncio.Event(), 0, HandoverLimit())
         session_loop = asyncio.create_task(
             SessionLoop(model, channel, handover, migration, None, threads).run(asyncio.Event())
         )

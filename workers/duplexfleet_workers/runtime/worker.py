@@ -23,7 +23,7 @@ from duplexfleet.process.tasks import first_of, running, wait_up_to
 from duplexfleet.tracing.tracer import Tracer, tracing
 from duplexfleet_workers.runtime import lag
 from duplexfleet_workers.runtime.metrics import WorkerMetrics, export_stage_health
-from duplexfleet_workers.runtime.migration import Migration
+from duplexfleet_workers.runtime.migration import HandoverLimit, Migration
 from duplexfleet_workers.runtime.probation import Probation
 from duplexfleet_workers.runtime.session_loop import SessionLoop
 from duplexfleet_workers.runtime.settings import WorkerSettings
@@ -36,6 +36,7 @@ from duplexfleet_workers.sdk.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _RESPONSE_WAIT_S = 5.0  # How long a drain lets a response end before it moves the session.
+_MAX_HURRY_S = 15.0
 # A helper thread cannot be interrupted, and a vision hook is allowed 120 s on one.
 _DEFAULT_CLOSE_TIMEOUT_S = 150.0
 
@@ -94,9 +95,7 @@ class Worker:
         export_stage_health(monitor.registry, kind, model.stage_health)
         self._metrics.sessions.set_function(lambda: len(self._session_tasks))
         self._metrics.lag_s.set_function(lambda: self._overload.lag_s)
-        # A move's checkpoint can be large, so a drain stores only so many at a time.
-        handover_bytes = max(model.spec.handover_bytes, 1)
-        self._handovers = asyncio.Semaphore(max(settings.max_handover_bytes // handover_bytes, 1))
+        self._handovers = HandoverLimit(settings.max_handover_bytes, model.spec.handover_bytes)
         link.set_slots(self._slots)
         link.renew_only_while(self._is_making_progress)
         thread.on_step = self._metrics.on_step
@@ -118,9 +117,7 @@ class Worker:
             link.should_advertise.set()
             if self._session_tasks and not shutdown.urgent.is_set():
                 log.info("draining %d sessions", len(self._session_tasks))
-            await first_of(
-                wait_up_to(self._drained, self._settings.drain_timeout_s), shutdown.urgent.wait()
-            )
+            await first_of(self._wait_for_drain(), shutdown.urgent.wait())
             self._stopping.set()
             await wait_up_to(self._drained, self._settings.lease_ttl_s)
         with contextlib.suppress(RedisUnavailableError):
@@ -128,6 +125,13 @@ class Worker:
             await link.usage.report()
         self._helper_threads.shutdown(wait=False)
         return int(self._unhealthy.is_set())
+
+    async def _wait_for_drain(self) -> None:
+        timeout_s = self._settings.drain_timeout_s
+        hurry_s = _hurry_s(timeout_s)
+        await wait_up_to(self._drained, timeout_s - hurry_s)
+        self._handovers.on_deadline_near()
+        await wait_up_to(self._drained, hurry_s)
 
     def _is_making_progress(self) -> bool:
         return self._thread.busy_for_s() < self._step_timeout_s
@@ -271,6 +275,11 @@ class Worker:
         if self._draining.is_set():
             # This wakes `_keep_advertising`, which sets `_drained`.
             self._link.should_advertise.set()
+
+
+def _hurry_s(drain_timeout_s: float) -> float:
+    """The last part of a drain, which is for the sessions that still wait for their handover."""
+    return min(_MAX_HURRY_S, drain_timeout_s / 2)
 
 
 async def run_worker(

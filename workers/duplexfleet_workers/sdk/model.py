@@ -82,7 +82,8 @@ class Adapter(ABC):
         """The checkpoint for a planned move is taken inside this block.
 
         Before yielding, an adapter can stop its work and gather state that is too costly for every
-        checkpoint. Afterwards the session goes on here, until the next worker is ready.
+        checkpoint. Afterwards the session goes on here, until the next worker is ready. If the spec
+        has `handover_bytes`, a drain that is running out of time moves sessions without this.
         """
         yield
 
