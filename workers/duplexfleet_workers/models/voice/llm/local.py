@@ -32,9 +32,6 @@ from duplexfleet_workers.sdk.session import Session
 _MAX_BATCH = 64
 _CACHE_SLOTS = 20  # For a worker's default number of calls, and a few out-of-band responses.
 _SPARE_CONTEXT_TOKENS = 256  # A prompt is fitted by estimates of the template's own tokens.
-# It chooses tools, although its template does not say so. It must still get their results as the
-# user's words: shown its own call, it only repeats it.
-_TRAINED_ON_TOOLS = "smollm2-1.7b"
 _CPU_REPREFILL_TOKENS = 512  # About what a CPU can prefill while the caller asks a question.
 
 
@@ -70,6 +67,7 @@ class LocalLlm(ReplyModel):
         trust = {"trust_remote_code": settings.trust_remote_code}
         tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
         decoder = load_decoder(folder, device, dtype, hub.is_quantised(settings), **trust)
+        is_trained_on_tools = tool_prompts.is_smollm2_1_7b(decoder.network.config)
         slot_tokens = settings.context_tokens + _SPARE_CONTEXT_TOKENS
         budget = CacheBudget(slot_tokens, settings.kv_cache_gb, _CACHE_SLOTS)
         decoder = preallocate_on_gpu(decoder, budget, checks or SelfChecks())
@@ -82,7 +80,7 @@ class LocalLlm(ReplyModel):
         context_tokens = min(settings.context_tokens, decoder.context_tokens)
         reprefill_tokens = _CPU_REPREFILL_TOKENS if device.type == "cpu" else context_tokens
         self._template = ChatTemplate(tokenizer, self.vocabulary, context_tokens, reprefill_tokens)
-        self.chooses_tools = self._template.supports_tools or _TRAINED_ON_TOOLS in name.lower()
+        self.chooses_tools = self._template.supports_tools or is_trained_on_tools
         # Rendering a prompt here makes a template that refuses system messages fail at start-up,
         # and not in the first session.
         self._warm_up_tokens = self._template.prefill_tokens(Prompt(Setup(instructions="."), [], 1))

@@ -16,6 +16,24 @@ BEFORE_ARGUMENTS = ', "arguments":'
 CALL_ENDS = "}\n</tool_call>"
 TAGS = CALL_BEGINS, "</tool_call>", "<tool_response>", "</tool_response>"
 
+_SMOLLM2_1_7B = {
+    "model_type": "llama",
+    "vocab_size": 49_152,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 24,
+}
+_SMOLLM2_CONTEXT_TOKENS = 8192  # The first SmolLM has the same sizes but for this, and no tools.
+
+
+def is_smollm2_1_7b(config: Any) -> bool:
+    """That model chooses tools, although nothing in its files says so. Its sizes give it away.
+
+    It must still get their results as the user's words: shown its own call, it only repeats it.
+    """
+    has_its_sizes = all(getattr(config, key, None) == size for key, size in _SMOLLM2_1_7B.items())
+    return has_its_sizes and config.max_position_embeddings >= _SMOLLM2_CONTEXT_TOKENS
+
 
 def as_plain_chat(messages: list[ChatMessage], tools: list[dict[str, Any]]) -> list[ChatMessage]:
     """Write tools, calls and results into the text of system, user and assistant messages."""
