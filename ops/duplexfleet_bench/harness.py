@@ -1,6 +1,7 @@
 """What the benchmarks share: a fleet to measure, percentiles, and a description of the machine."""
 
 import contextlib
+import math
 import os
 import platform
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.launch.fleet import FleetPlan, LocalFleet
@@ -76,6 +78,20 @@ def spread_of(values: Iterable[float]) -> dict[str, float]:
     ordered = sorted(values)
     figures = {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
     return {name: round(value, 2) for name, value in figures.items()}
+
+
+def perplexity_ratio(losses: ArrayLike, baseline_losses: ArrayLike) -> dict[str, float]:
+    """The ratio with its 95% interval, from each passage's mean negative log-likelihood.
+
+    Both sides score the same passages, so the spread is that of their differences. One passage
+    has no spread, and so gives no interval.
+    """
+    excess = np.subtract(losses, baseline_losses)
+    bounds = {"mean": (mean := excess.mean())}
+    if len(excess) > 1:
+        margin = 1.96 * excess.std(ddof=1) / math.sqrt(len(excess))
+        bounds |= {"low": mean - margin, "high": mean + margin}
+    return {name: round(math.exp(value), 4) for name, value in bounds.items()}
 
 
 def percentiles_ms(values_s: list[float]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from duplexfleet.errors import SetupError
 from duplexfleet.process.settings import Settings
-from duplexfleet_bench.harness import Report
+from duplexfleet_bench.harness import Report, perplexity_ratio
 from duplexfleet_workers.models.common.checks import require_extra
 
 _ATTENTION_NAME = "duplexfleet_int8"
@@ -54,13 +54,9 @@ def _compare(settings: KVCacheBenchSettings) -> Report:
             outputs = (model(each, labels=each, use_cache=False) for each in passages)
             scored = [(float(output.loss), output.logits.argmax(-1).numpy()) for output in outputs]
         losses[side], likeliest[side] = map(np.array, zip(*scored, strict=True))
-    # Both sides score the same passages, so the spread is that of their differences.
-    excess = losses["int8"] - losses["exact"]
-    margin = 1.96 * excess.std(ddof=1) / math.sqrt(len(excess))
-    bounds = {"mean": excess.mean(), "low": excess.mean() - margin, "high": excess.mean() + margin}
     return settings.model_dump() | {
         "perplexity": {side: round(math.exp(each.mean()), 4) for side, each in losses.items()},
-        "perplexity_ratio": {key: round(math.exp(value), 4) for key, value in bounds.items()},
+        "perplexity_ratio": perplexity_ratio(losses["int8"], losses["exact"]),
         "same_likeliest_token": round(float(np.mean(likeliest["exact"] == likeliest["int8"])), 4),
     }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from duplexfleet_bench.harness import Report
+from duplexfleet_bench.harness import Report, perplexity_ratio
 from duplexfleet_bench.language.prose import paragraphs
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.text.decoder import Generation, TextDecoder
@@ -46,15 +46,11 @@ def compare(settings: VoiceSettings, samples: int) -> Report:
         are_right[side] = np.array(
             [is_right(a, row["answers"]) for a, row in zip(answers[side], questions, strict=True)]
         )
-    # Both sides score the same passages, so the spread is that of their differences.
-    excess = losses["default"] - losses["float32"]
-    margin = 1.96 * excess.std() / math.sqrt(len(excess))
-    bounds = {"mean": excess.mean(), "low": excess.mean() - margin, "high": excess.mean() + margin}
     return {
         "model": name,
         "scored_tokens": sum(len(passage) - _UNSCORED_TOKENS for passage in passages),
         "perplexity": {side: round(math.exp(each.mean()), 3) for side, each in losses.items()},
-        "perplexity_ratio": {key: round(math.exp(value), 4) for key, value in bounds.items()},
+        "perplexity_ratio": perplexity_ratio(losses["default"], losses["float32"]),
         "questions": len(questions),
         "right_answers": {side: int(each.sum()) for side, each in are_right.items()},
         "right_only_in": {

@@ -12,6 +12,7 @@ from duplexfleet_bench.catalog import BENCHMARKS
 from duplexfleet_bench.chaos.campaign import ChaosBenchSettings, plan
 from duplexfleet_bench.chaos.faults import CLUSTER_FAULTS, FAULTS
 from duplexfleet_bench.frame_times import FrameTimes, count_frames
+from duplexfleet_bench.harness import perplexity_ratio
 from duplexfleet_bench.load import LoadStep, next_count
 from duplexfleet_bench.long.soak import ratio
 from duplexfleet_bench.plane.on_cluster import redis_figures
@@ -138,3 +139,10 @@ def test_the_benchmarks_load_without_any_extra():
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); "
     script += "import duplexfleet_bench.catalog"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_perplexity_ratio_has_the_interval_of_the_paired_differences():
+    # The differences are 0.1 and 0.3, so their mean is 0.2 and its standard error 0.1.
+    ratio = perplexity_ratio([2.1, 5.3], [2.0, 5.0])
+    assert ratio == {"mean": 1.2214, "low": 1.004, "high": 1.4859}
+    assert perplexity_ratio([2.1], [2.0]) == {"mean": 1.1052}
