@@ -1,6 +1,7 @@
 """The lockstep kind in a fleet: under load that it cannot carry, and from the command line."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import time
@@ -10,7 +11,9 @@ import numpy as np
 from duplexfleet.lockstep import FRAME_S, FRAME_SAMPLES
 from duplexfleet.media.audio_files import decode_file
 from duplexfleet.process.tasks import running
+from duplexfleet_workers.models.lockstep.adapter import LockstepAdapter
 from duplexfleet_workers.models.lockstep.model import LockstepModel
+from duplexfleet_workers.runtime import worker as runtime
 from tests.support.audio_files import encoded
 from tests.support.duplex import call, sweep
 from tests.support.in_process import run_in_process
@@ -114,6 +117,37 @@ async def test_calls_whose_frames_queue_up_overload_the_worker(in_process_fleet)
         assert "overloaded" in worker.log
         one.abort()
         other.abort()
+
+
+async def test_calls_that_move_near_a_drains_deadline_need_no_codec_state_and_lose_no_frame(
+    in_process_fleet, monkeypatch
+):
+    had_codec_state, restore = [], LockstepAdapter.restore
+
+    async def note_and_restore(adapter, checkpoint):
+        had_codec_state.append("codec" in checkpoint)
+        await restore(adapter, checkpoint)
+
+    monkeypatch.setattr(LockstepAdapter, "restore", note_and_restore)
+    monkeypatch.setattr(runtime, "_hurry_s", lambda timeout_s: timeout_s)
+    fleet, flags = in_process_fleet, (*TINY_LOCKSTEP, "--slots", 3, "--drain-timeout", 600)
+    first, gateway = fleet.worker(*flags), fleet.gateway()
+    async with contextlib.AsyncExitStack() as calls:
+        route = gateway, "/v1/audio/duplex"
+        wires = [await calls.enter_async_context(call(*route, model="lockstep")) for _ in range(3)]
+        for wire in wires:
+            await wire.socket.send(sweep(1).tobytes())
+            await wire.until("binary")
+        await asyncio.to_thread(fleet.worker, *flags)
+        first.signal(signal.SIGTERM)
+        for wire in wires:
+            await wire.socket.send(sweep(4).tobytes())
+        assert await asyncio.to_thread(first.wait) == 0
+        for wire in wires:
+            await wire.socket.send(sweep(2).tobytes())
+            heard = [kind for kind in types(await wire.finish()) if kind != "text"]
+            assert heard == ["binary"] * 6 + ["done"]
+    assert had_codec_state == [False] * 3
 
 
 def test_talk_sends_a_file_faster_than_real_time(in_process_fleet, tmp_path):

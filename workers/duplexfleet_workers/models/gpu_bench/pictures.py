@@ -65,7 +65,7 @@ def measure_smolvlm(device: torch.device, checks: SelfChecks) -> dict[str, objec
 def measure_mage(device: torch.device, checks: SelfChecks) -> NoReturn:
     raise CannotRunError(
         "Mage-VL's encoder and gate exist only as code in its checkpoint, and this benchmark "
-        "downloads nothing: use `duplexfleet worker vision --trust-remote-code` to try them"
+        "downloads nothing"
     )
 
 
