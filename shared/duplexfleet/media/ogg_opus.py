@@ -62,8 +62,9 @@ def decode_packet(decoder: av.AudioCodecContext, data: bytes) -> Samples:
     # padding for that.
     copy = av.Packet(len(data))
     copy.update(data)
-    pcm = np.concatenate([NO_SAMPLES, *(frame.to_ndarray()[0] for frame in decoder.decode(copy))])
-    return (pcm / 32768).astype(np.float32)
+    # `to_ndarray` would add half as much again as the decoding costs.
+    pcm = b"".join(bytes(frame.planes[0])[: 2 * frame.samples] for frame in decoder.decode(copy))
+    return np.frombuffer(pcm, np.int16).astype(np.float32) / np.float32(32768)
 
 
 @dataclass(frozen=True)
@@ -150,12 +151,7 @@ class OpusWriter:
 
     def __init__(self, position: WritePosition | None = None) -> None:
         """Go on from `position`, and update that object in place."""
-        codec = av.CodecContext.create("libopus", "w")
-        assert isinstance(codec, av.AudioCodecContext)
-        codec.sample_rate, codec.layout, codec.format = RATE_HZ, "mono", "flt"
-        codec.bit_rate, codec.options = _BITS_PER_S, dict(_ENCODING)
-        codec.open()
-        self._codec = codec
+        self._codec = codec = new_encoder()
         self._position = position or WritePosition()
         # Opus codes loudness as a change from the previous packet. An encoder that takes a stream
         # over does not know that packet, so the listener would get a burst several times too loud.
@@ -189,6 +185,16 @@ class OpusWriter:
         position = self._position
         position.pages += 1
         return ogg.page(packets, position.serial, position.pages - 1, position.granule)
+
+
+def new_encoder(sample_format: str = "flt") -> av.AudioCodecContext:
+    """Make an encoder that gives a packet for every 20 ms of mono audio at 24 kHz."""
+    codec = av.CodecContext.create("libopus", "w")
+    assert isinstance(codec, av.AudioCodecContext)
+    codec.sample_rate, codec.layout, codec.format = RATE_HZ, "mono", sample_format
+    codec.bit_rate, codec.options = _BITS_PER_S, dict(_ENCODING)
+    codec.open()
+    return codec
 
 
 def new_decoder() -> av.AudioCodecContext:

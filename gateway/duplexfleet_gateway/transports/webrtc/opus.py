@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from duplexfleet.media.audio import NO_SAMPLES, Samples
-from duplexfleet.media.ogg_opus import RATE_HZ, RateHalver, decode_packet, new_decoder
+from duplexfleet.media.ogg_opus import RATE_HZ, RateHalver, decode_packet, new_decoder, new_encoder
 
 TICKS_PER_S = 48_000
 PCM_BYTES_PER_S = 2 * RATE_HZ
@@ -24,8 +24,6 @@ _MAX_CONCEALED_TICKS = 5760  # By then the decoder's guess has faded, and silenc
 # The length of a frame in each of the 32 configurations that a packet's first byte can name.
 _FRAME_TICKS_BY_CONFIG = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
 _FRAME_COUNT_BITS = 0b11
-_BITS_PER_S = 32_000
-_ENCODING = {"application": "voip", "frame_duration": "20", "compression_level": "3"}
 
 
 class Piece(NamedTuple):
@@ -87,11 +85,7 @@ class Encoder:
     """Encodes one stream, a frame of 20 ms at a time."""
 
     def __init__(self) -> None:
-        codec = av.CodecContext.create("libopus", "w")
-        assert isinstance(codec, av.AudioCodecContext)
-        codec.sample_rate, codec.layout, codec.format = RATE_HZ, "mono", "s16"
-        codec.bit_rate, codec.options = _BITS_PER_S, dict(_ENCODING)
-        self._codec = codec
+        self._codec = new_encoder("s16")
 
     def encode(self, pcm: bytes) -> bytes:
         frame = av.AudioFrame("s16", "mono", FRAME_BYTES // 2)

@@ -187,7 +187,7 @@ def test_audio_that_does_not_fill_a_frame_is_still_sent():
     call.run_until(1)
     pieces = [Piece(960, RtpPacket.parse(packet).payload) for packet in call.sent]
     samples = np.frombuffer(Decoder().decode(pieces), "<i2")
-    assert samples[600:840].max() > 5000
+    assert samples[560:760].max() > 5000
     assert samples[-480:].max() < 100
 
 
