@@ -59,7 +59,7 @@ def routers_of(
         sockets.routes(gateway),
         client_secrets.routes(gateway),
         calls.routes(gateway, media),
-        live.routes(),
+        live.routes(gateway, media),
         audio_routes(gateway, decoders),
         twilio_routes(gateway),
         models.routes(gateway),

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from duplexfleet_gateway.routes import calls
+from duplexfleet_gateway.routes import calls, live
 
 # Any page may open a WebSocket session if it has a credential, so any page may post an offer too.
-_OPEN_PATHS = calls.PATH, calls.BETA_PATH
+_OPEN_PATHS = calls.PATH, calls.BETA_PATH, live.PATH
 
 
 class CrossOriginAccess:

@@ -28,7 +28,7 @@ FORMATS = [
     ("audio/pcmu", AudioFormat("mulaw", 8000)),
     ("audio/pcma", AudioFormat("alaw", 8000)),
 ]
-SERVED = "by WebSocket at /v1/live/sessions"
+SERVED = "by WebSocket or WebRTC at /v1/live/sessions"
 
 
 @pytest.fixture(scope="module")

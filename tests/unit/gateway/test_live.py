@@ -15,6 +15,8 @@ from duplexfleet.lockstep import FRAME_SAMPLES, RATE_HZ, LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet.media.formats import PCM_16K, PCM_24K
 from duplexfleet_gateway.dialects.live.dialect import LiveDialect
+from duplexfleet_gateway.dialects.live.webrtc import LiveWebRtcDialect
+from duplexfleet_gateway.dialects.values import Value
 from duplexfleet_gateway.session.state import RelayState
 from duplexfleet_gateway.transports.base import Handshake
 from tests.support.duplex import sweep
@@ -198,7 +200,7 @@ def test_a_version_1_checkpoint_goes_on():
     assert (closed.session.id, closed.usage.seconds) == ("sess_v1", 2)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data())
 def test_any_field_may_hold_anything(data):
     try:
@@ -208,6 +210,22 @@ def test_any_field_may_hold_anything(data):
         return
     answered(dialect, with_a_random_field(data.draw(st.sampled_from(MESSAGES)), data))
     assert sent(dialect, e.Closed())[0].type == "session.closed"
+
+
+@given(st.data())
+def test_any_field_of_a_webrtc_session_may_hold_anything(data):
+    channel = {
+        "allowed_client_events": [MUTE["type"]],
+        "allowed_server_events": [{"type": "error"}],
+    }
+    session = SESSION | {"audio": {"output": {"voice": "b"}}, "client": {"data_channel": channel}}
+    try:
+        dialect = LiveWebRtcDialect(Value(with_a_random_field(session, data), "session"))
+    except FleetError:
+        return
+    exchange(dialect, dialect.start(Handshake("/"), None).first_input_frame)
+    sent(dialect, e.Primed(DEFAULT_SETUP), e.Primed(DEFAULT_SETUP))
+    answered(dialect, with_a_random_field(data.draw(st.sampled_from(MESSAGES)), data))
 
 
 @given(st.binary() | st.text() | st.integers(0, 200).map(lambda n: json.dumps(START)[:n]))

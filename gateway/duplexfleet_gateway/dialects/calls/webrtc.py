@@ -28,7 +28,7 @@ from duplexfleet_gateway.transports.base import Frame, Handshake
 _CLEAR = "output_audio_buffer.clear"
 # Audio that has been sent cannot be taken back, so little is sent ahead.
 _VOICE_TERMS = PlayoutTerms(PCM_24K, max_chunk_ms=FRAME_MS, lead_s=0.04)
-_LOCKSTEP_TERMS = replace_fields(_VOICE_TERMS, max_delay_s=0.4)
+LOCKSTEP_TERMS = replace_fields(_VOICE_TERMS, max_delay_s=0.4)
 
 
 class WebRtcDialect(Dialect):
@@ -69,7 +69,7 @@ class WebRtcDialect(Dialect):
         request = inner.on_first_frame(json.encode_text(update))
         assert isinstance(request, OpenRequest)
         dialect = cls(inner, request)
-        dialect.playout_terms = _LOCKSTEP_TERMS
+        dialect.playout_terms = LOCKSTEP_TERMS
         return dialect
 
     @property

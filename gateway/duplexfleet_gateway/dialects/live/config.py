@@ -1,6 +1,7 @@
 """The `session` object of the Live protocol: reading it, and describing it."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from duplexfleet.media.formats import PCM_16K, PCM_24K, AudioFormat
@@ -41,7 +42,7 @@ class SessionConfig:
     warnings: options.Warnings
 
 
-def config_in(session: Value) -> SessionConfig:
+def config_in(session: Value, also_honoured: Collection[str] = ()) -> SessionConfig:
     options.refuse_server_owned(session)
     audio = session["audio"].or_empty()
     return SessionConfig(
@@ -49,7 +50,7 @@ def config_in(session: Value) -> SessionConfig:
         _voice_in(audio["output"].or_empty()["voice"]),
         (options.persona_in(session["instructions"]) or "").strip(),
         _format_in(audio["format"]),
-        warnings_about(session, honoured=_SETTINGS),
+        warnings_about(session, honoured={*_SETTINGS, *also_honoured}),
     )
 
 
@@ -58,7 +59,7 @@ def fleet_model(name: str) -> str:
     return "" if _OPENAI_MODELS.fullmatch(name) else name
 
 
-def warnings_about(session: Value, honoured: frozenset[str] = frozenset()) -> options.Warnings:
+def warnings_about(session: Value, honoured: Collection[str] = ()) -> options.Warnings:
     """Name each setting that asks for something, and is not honoured."""
     warnings = [
         options.warning(value, _REASONS.get(name, _NO_EFFECT))

@@ -1,6 +1,6 @@
 """`/v1/live/sessions`, as OpenAI's SDK and the Live clients of LiveKit and Pipecat speak it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pybase64
 from msgspec import Struct, field
@@ -27,7 +27,7 @@ from duplexfleet_gateway.transports.base import Frame, Handshake
 STATE_VERSION = 1
 USAGE_INTERVAL_S = 5  # Of the model's audio.
 
-_START = "session.start"
+START = "session.start"
 _FRAME_MS = round(FRAME_S * 1000)
 _NO_TEXT = "this model takes no text once a call has begun"
 _NO_BACKEND = "this model delegates nothing, so the session has no backend"
@@ -105,22 +105,15 @@ class LiveDialect(CallDialect):
     def start(self, handshake: Handshake, session_json: bytes | None) -> Step:
         self._query = options.query_value(handshake.query)
         # Pipecat connects long before it starts a session, so only the idle timeout applies.
-        return AwaitFrame(expected=_START)
+        return AwaitFrame(expected=START)
 
     def on_first_frame(self, frame: Frame) -> OpenRequest:
-        message, state = message_in(frame), self._state
+        message = message_in(frame)
         with openai_style.errors_about(message):
-            if message["type"].raw != _START:
-                raise FleetError(Code.INVALID_EVENT, f"the first event must be {_START}", "type")
+            if message["type"].raw != START:
+                raise FleetError(Code.INVALID_EVENT, f"the first event must be {START}", "type")
             asked = config.config_in(message["session"])
-            state.startup = _Startup(openai_style.event_id_in(message), asked.warnings)
-            setup = LockstepSetup(asked.voice, output_format=PCM_24K)
-            setup = options.with_sampling(setup, self._query, state.startup.warnings)
-            model = config.fleet_model(self._query["model"].text(default="")) or asked.model
-        state.startup.awaited_answers += bool(asked.persona)
-        state.audio_format = asked.audio_format
-        self._resampler = MovableResampler(state.audio_format.rate_hz)
-        return open_call(model, setup, state.id, first_input_frame=frame)
+            return self._open(asked, openai_style.event_id_in(message), frame)
 
     def decode(self, frame: Frame) -> Iterator[events.Input | DirectReply]:
         message = message_in(frame)
@@ -178,6 +171,17 @@ class LiveDialect(CallDialect):
         rate_hz = self._state.audio_format.rate_hz
         self._resampler = MovableResampler(rate_hz, self._state.output_tail)
 
+    def _open(self, asked: config.SessionConfig, event_id: str | None, start: Frame) -> OpenRequest:
+        """`start` comes back to `decode` after admission, which then sends the instructions."""
+        state = self._state
+        state.startup = _Startup(event_id, asked.warnings, awaited_answers=1 + bool(asked.persona))
+        state.audio_format = asked.audio_format
+        self._resampler = MovableResampler(state.audio_format.rate_hz)
+        setup = LockstepSetup(asked.voice, output_format=PCM_24K)
+        setup = options.with_sampling(setup, self._query, state.startup.warnings)
+        model = config.fleet_model(self._query["model"].text(default="")) or asked.model
+        return open_call(model, setup, state.id, first_input_frame=start)
+
     def _inputs(self, message: Value) -> Iterator[events.Input | DirectReply]:
         state, event_id = self._state, openai_style.event_id_in(message)
         match kind := message["type"].text():
@@ -197,7 +201,7 @@ class LiveDialect(CallDialect):
                     # The session's id marks the answer, since no client can know it yet.
                     yield events.Prime(persona=persona, request_id=state.id)
             case "session.start":
-                raise FleetError(Code.INVALID_EVENT, f"{_START} must be sent only once", "type")
+                raise FleetError(Code.INVALID_EVENT, f"{START} must be sent only once", "type")
             case _ if kind in _UNSUPPORTED_EVENTS:
                 warning = {"message": f"{kind} has no effect: {_UNSUPPORTED_EVENTS[kind]}"}
                 yield DirectReply(messages.unsupported(warning, event_id))
@@ -236,7 +240,7 @@ class LiveDialect(CallDialect):
         state, seconds_before = self._state, self._seconds
         state.output_samples += len(data) // PCM_24K.frame_bytes
         if state.audio_format == PCM_24K:
-            yield self._audio_frame(data)
+            yield from self._audio_frames(data)
         else:
             samples = self._resampler.feed(audio.decode(data, PCM_24K), RATE_HZ)
             yield from self._resampled_audio(samples)
@@ -246,12 +250,11 @@ class LiveDialect(CallDialect):
     def _resampled_audio(self, samples: Samples) -> Iterator[Frame]:
         self._state.output_tail = self._resampler.tail
         if len(samples):
-            yield self._audio_frame(audio.encode(samples, self._state.audio_format))
+            yield from self._audio_frames(audio.encode(samples, self._state.audio_format))
 
-    def _audio_frame(self, data: bytes) -> Frame:
-        return messages.event(
-            "session.output_audio.delta", delta=pybase64.b64encode_as_string(data)
-        )
+    def _audio_frames(self, data: bytes) -> Iterable[Frame]:
+        delta = pybase64.b64encode_as_string(data)
+        yield messages.event("session.output_audio.delta", delta=delta)
 
     def _closed(self, error: events.Error | None) -> Frame:
         reason = _CLOSE_REASONS.get(error.code, "connection_lost") if error else "close_requested"
@@ -264,4 +267,5 @@ class LiveDialect(CallDialect):
 
     def _session(self) -> Json:
         state = self._state
-        return config.describe(state.id, state.model, state.voice, state.audio_format)
+        declared_format = None if self.playout_terms else state.audio_format
+        return config.describe(state.id, state.model, state.voice, declared_format)

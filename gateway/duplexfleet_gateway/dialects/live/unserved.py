@@ -7,16 +7,12 @@ from duplexfleet_gateway.dialects.live.dialect import LiveDialect
 from duplexfleet_gateway.transports.base import Handshake
 
 
-def not_served(what: str) -> FleetError:
+def action_not_served(action: str) -> FleetError:
     message = (
-        f"this gateway does not serve {what}; "
-        "of the Live API it serves only new sessions, by WebSocket at /v1/live/sessions"
+        f"this gateway does not serve /v1/live/sessions/ID/{excerpt(action)}; of the Live API it "
+        "serves only new sessions, by WebSocket or WebRTC at /v1/live/sessions"
     )
     return FleetError(Code.NOT_FOUND, message)
-
-
-def action_not_served(action: str) -> FleetError:
-    return not_served(f"/v1/live/sessions/ID/{excerpt(action)}")
 
 
 class UnservedLiveDialect(LiveDialect):
