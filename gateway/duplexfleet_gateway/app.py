@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.media.decoders.pool import DecoderPool
 from duplexfleet_gateway.routes import (
+    call_control,
     calls,
     client_secrets,
     fleet,
@@ -59,6 +60,7 @@ def routers_of(
         sockets.routes(gateway),
         client_secrets.routes(gateway),
         calls.routes(gateway, media),
+        call_control.routes(gateway),
         live.routes(gateway, media),
         audio_routes(gateway, decoders),
         twilio_routes(gateway),

@@ -10,6 +10,7 @@ class Code(StrEnum):
 
     # A refusal: no session was opened.
     AT_CAPACITY = "at_capacity"
+    CALL_NOT_FOUND = "call_not_found"
     DUPLICATE_SESSION = "duplicate_session"
     CONFIG_TIMEOUT = "config_timeout"
     INVALID_OFFER = "invalid_offer"

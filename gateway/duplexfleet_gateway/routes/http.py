@@ -19,6 +19,7 @@ _STATUSES: dict[str, int] = {
     Code.MODEL_NOT_ALLOWED: 403,
     Code.NOT_FOUND: 404,
     Code.MODEL_NOT_FOUND: 404,
+    Code.CALL_NOT_FOUND: 404,
     Code.JOB_NOT_FOUND: 404,
     Code.RECORDING_NOT_FOUND: 404,
     Code.METHOD_NOT_ALLOWED: 405,

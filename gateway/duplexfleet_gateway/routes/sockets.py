@@ -35,8 +35,12 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
-        """A voice call, in OpenAI's or vLLM's protocol; or a lockstep call, in vLLM-Omni's."""
-        if asks_for_duplex(socket.query_params):
+        """A voice call, in OpenAI's or vLLM's protocol; or a lockstep call, in vLLM-Omni's.
+        With `?call_id=`, it is a sideband to a WebRTC call."""
+        if "call_id" in socket.query_params:
+            dialect = RealtimeDialect(gateway.settings.audio_event_names)
+            await _serve(gateway, socket, dialect, is_sideband=True)
+        elif asks_for_duplex(socket.query_params):
             await _serve(gateway, socket, OmniDialect())
         else:
             await _serve(gateway, socket, RealtimeDialect(gateway.settings.audio_event_names))
@@ -74,7 +78,9 @@ def routes(gateway: Gateway) -> APIRouter:
     return router
 
 
-async def _serve(gateway: Gateway, socket: WebSocket, dialect: Dialect) -> None:
+async def _serve(
+    gateway: Gateway, socket: WebSocket, dialect: Dialect, is_sideband: bool = False
+) -> None:
     handshake, protocol = handshake_of(socket), protocol_of(socket)
     is_one_too_many = gateway.newcomers.is_full(is_resuming="resume_token" in handshake.query)
     with gateway.newcomers.arrival(protocol) as newcomer:
@@ -92,9 +98,11 @@ async def _serve(gateway: Gateway, socket: WebSocket, dialect: Dialect) -> None:
         except RedisUnavailableError as error:
             await refuse(error)
             return
-        if caller is None:
+        # A client secret is in a browser's hands, and a sideband is for the browser's server.
+        if caller is None or (is_sideband and caller.secret_digest):
             gateway.metrics.refused(Code.UNAUTHORIZED)
             await socket.close(4401, "unauthorized")  # The client sees HTTP 403, and not this code.
             return
         transport = await WebSocketTransport.accept(socket, protocol)
-        await gateway.serve(transport, handshake, dialect, newcomer, caller)
+        serve = gateway.serve_sideband if is_sideband else gateway.serve
+        await serve(transport, handshake, dialect, newcomer, caller)

@@ -15,6 +15,7 @@ from duplexfleet.process.tasks import first_of
 from duplexfleet_gateway.dialects.base import Dialect
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.session.newcomers import too_many_newcomers
+from duplexfleet_gateway.session.sideband import CALL_ID_PREFIX, SharedTransport
 from duplexfleet_gateway.transports.base import Handshake
 from duplexfleet_gateway.transports.webrtc.server import MediaServer
 
@@ -116,15 +117,18 @@ class _Call:
             raise too_many_newcomers()
         with gateway.newcomers.arrival(_NoInputYet()) as newcomer:
             async with self._media.connection(self._offer_sdp, self._has_outcome) as transport:
+                shared = SharedTransport(transport, gateway.link)
 
                 @contextlib.asynccontextmanager
                 async def while_admitted(session: FleetSession) -> AsyncIterator[None]:
-                    self._outcome = Answer(f"rtc_{session.id}", transport.answer_sdp)
-                    self._has_outcome.set()
-                    yield
+                    # The answer comes second, so that the call's id works as soon as it is known.
+                    async with shared.open_to_sidebands(session):
+                        self._outcome = Answer(CALL_ID_PREFIX + session.id, transport.answer_sdp)
+                        self._has_outcome.set()
+                        yield
 
                 refusal = await gateway.serve(
-                    transport,
+                    shared,
                     self._handshake,
                     self._dialect,
                     newcomer,

@@ -17,7 +17,9 @@ from duplexfleet_gateway.metrics import GatewayMetrics
 from duplexfleet_gateway.session.connection import ClientConnection
 from duplexfleet_gateway.session.drain import STOP_GRACE_S, ConnectionSet, DrainSignals
 from duplexfleet_gateway.session.handler import SessionHandler, WhileAdmitted
-from duplexfleet_gateway.session.newcomers import Newcomer, Newcomers
+from duplexfleet_gateway.session.newcomers import Newcomer, Newcomers, too_many_newcomers
+from duplexfleet_gateway.session.sideband import session_id_of
+from duplexfleet_gateway.session.sideband_relay import SidebandRelay
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_gateway.transports.base import ClientGoneError, Handshake, Transport
 
@@ -45,6 +47,7 @@ class Gateway:
         # The connections that have a session or are about to get one. A drain waits only for these.
         self.sessions = ConnectionSet()
         self._connections = ConnectionSet()
+        self._sideband_count = 0
         self.signals = DrainSignals()
         self.tasks = Spawner()  # For the connections that outlive the request that opened them.
 
@@ -82,6 +85,30 @@ class Gateway:
                 await self._refuse(connection, newcomer, handshake, refusal)
                 return refusal
         return None
+
+    async def serve_sideband(
+        self,
+        transport: Transport,
+        handshake: Handshake,
+        dialect: Dialect,
+        newcomer: Newcomer,
+        caller: Caller,
+    ) -> None:
+        """Join a connection to the call that its `call_id` names. A drain does not wait for it."""
+        session_id = session_id_of(handshake.query["call_id"])
+        with self._connection(transport, dialect) as connection:
+            self._sideband_count += 1
+            try:
+                if self._sideband_count > self.settings.max_unadmitted:
+                    raise too_many_newcomers()
+                async with self.link.calls.attach(session_id, caller) as channel:
+                    newcomer.on_admitted()
+                    stopping = self.signals.stopping
+                    await SidebandRelay(connection, channel, self.settings, stopping).run()
+            except FleetError as refusal:
+                await self._refuse(connection, newcomer, handshake, refusal)
+            finally:
+                self._sideband_count -= 1
 
     async def refuse(
         self,

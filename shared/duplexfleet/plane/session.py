@@ -31,6 +31,8 @@ from duplexfleet.plane.failover.scripts import CheckpointPreview, peek_checkpoin
 from duplexfleet.plane.fleet import Fleet
 from duplexfleet.plane.inspect.turns import store_turn
 from duplexfleet.plane.redis.connection import RedisUnavailableError
+from duplexfleet.plane.sideband.calls import CallControl
+from duplexfleet.plane.sideband.channel import SidebandChannel, SidebandEndedError
 from duplexfleet.process.settings import PlaneSettings
 from duplexfleet.process.tasks import first_of, running
 from duplexfleet.timing.reporter import TurnReporter
@@ -43,6 +45,8 @@ __all__ = [
     "RecordingTerms",
     "ResumeToken",
     "SessionRequest",
+    "SidebandChannel",
+    "SidebandEndedError",
     "error_for",
     "in_order",
     "incomplete_response_error",
@@ -282,6 +286,7 @@ class GatewayLink:
     def __init__(self, settings: PlaneSettings) -> None:
         self._link = link = Link(settings, GATEWAY_SIDE)
         self.fleet = Fleet(link.admissions, link.reads)
+        self.calls = CallControl(link, settings.outage_timeout_s)
         self.lease_ms, self.heartbeat_s = link.lease_ms, link.heartbeat_s
 
     @property

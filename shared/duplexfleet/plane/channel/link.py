@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self
 
 from duplexfleet.errors import SetupError
@@ -53,6 +53,7 @@ class Link:
         self.renewer = LeaseRenewer(self.control, self.owner, settings)
         self.lease_ms, self.heartbeat_s = self.renewer.lease_ms, self.renewer.heartbeat_s
         self._endpoints: dict[str, Endpoint[Any]] = {}
+        self._watches: dict[tuple[str, int], asyncio.Event] = {}
         self._shards: dict[str, ShardLink] = {}
         self._tasks = Spawner()
 
@@ -107,6 +108,19 @@ class Link:
         finally:
             await self._detach(endpoint)
 
+    @contextlib.contextmanager
+    def watch(self, identifier: str, topic: int, has_news: asyncio.Event) -> Iterator[None]:
+        """Set `has_news` at each `WAKE` for this id and topic, and whenever one may have been lost.
+
+        The id is a session's, or begins as one does.
+        """
+        self._shard(self._tag_of(identifier))
+        self._watches[identifier, topic] = has_news
+        try:
+            yield
+        finally:
+            del self._watches[identifier, topic]
+
     def start_streams(self, endpoint: Endpoint[Any]) -> None:
         """End a takeover: from now on the endpoint reads and writes."""
         endpoint.lease_tracker.state = LeaseState.VALID
@@ -158,12 +172,17 @@ class Link:
             self.should_advertise.set()
         elif kind == Notification.DRAIN:
             self.asked_to_drain.set()
+        elif kind == Notification.WAKE and (has_news := self._watches.get((session, seq))):
+            has_news.set()
 
     def _tag_of(self, session_id: str) -> str:
         return partition_of(session_id) if self.server.cluster else ""
 
     def _endpoints_in(self, tag: str) -> list[Endpoint[Any]]:
         return [e for session, e in self._endpoints.items() if self._tag_of(session) == tag]
+
+    def _watches_in(self, tag: str) -> list[asyncio.Event]:
+        return [event for (name, _), event in self._watches.items() if self._tag_of(name) == tag]
 
     def _shard(self, tag: str) -> ShardLink:
         if tag not in self._shards:
@@ -187,12 +206,14 @@ class Link:
     async def _retire_if_idle(self, tag: str) -> None:
         while True:
             await asyncio.sleep(_IDLE_PARTITION_S)
-            if tag != self.control.tag and not self._endpoints_in(tag):
+            if tag != self.control.tag and not (self._endpoints_in(tag) or self._watches_in(tag)):
                 del self._shards[tag]
                 return
 
     def _on_subscribed(self, tag: str) -> None:
         """Ask Redis for all that may have been published while we were not subscribed."""
+        for has_news in self._watches_in(tag):
+            has_news.set()
         if tag != self.control.tag:
             for endpoint in self._endpoints_in(tag):
                 endpoint.request_sync()

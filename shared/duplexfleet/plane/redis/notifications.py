@@ -22,6 +22,7 @@ class Notification(IntEnum):
     CHANGED = 5  # A side has a new owner, or the session is to end. A sync tells which.
     DRAIN = 6  # An operator asks this worker to drain.
     ENTRY_FOLLOWS = 7  # As `ENTRY`, but its body is a message of its own on the entries channel.
+    WAKE = 8  # For `Link.watch`: Redis has news on topic `seq` of this session or sideband.
 
 
 def pack(kind: Notification) -> bytes:
