@@ -31,7 +31,7 @@ class CallForm(TypedDict):
 
 
 def routes(gateway: Gateway, media: MediaServer | None) -> APIRouter:
-    router = APIRouter(tags=["realtime"])
+    router = APIRouter(tags=["webrtc"])
 
     async def create(request: Request) -> Response:
         caller = await caller_of_offer(gateway, request)

@@ -16,6 +16,7 @@ from duplexfleet_bench.webrtc import opus
 from duplexfleet_bench.webrtc.client import WebRtcCall, webrtc_call
 from duplexfleet_gateway.transports.webrtc import transport
 from tests.support import reciting_voice
+from tests.support.openapi import Document
 from tests.support.realtime import SCHEMAS
 from tests.support.reciting_voice import AT_LENGTH, RECITING, WORD_S, WORDS
 from tests.support.running import PLAIN_HTTP
@@ -112,6 +113,7 @@ async def test_the_python_sdk_posts_both_forms(gateway):
 async def test_a_bad_request_is_told_why(gateway, request_, status, words):
     async with http_client(gateway) as http:
         response = await http.post("/v1/realtime/calls", **request_)
+    Document(gateway).check(response)
     assert response.status_code == status
     assert words in response.json()["error"]["message"]
 
@@ -160,5 +162,6 @@ async def test_an_offer_waits_in_line_and_a_caller_who_leaves_gives_its_place_up
                 patch.setattr(transport, "CONNECT_TIMEOUT_S", 0)
                 waiting = asyncio.create_task(http.post("/v1/realtime/calls", content=offer))
                 await eventually(lambda: fleet.keys("line*"))
-        await second.connect((await waiting).text)
+        Document(gateway).check(answer := await waiting)
+        await second.connect(answer.text)
         await second.until("session.created")

@@ -12,6 +12,7 @@ from duplexfleet.media import audio
 from duplexfleet.plane.fleet import connect
 from tests.support import carrier, reciting_voice
 from tests.support.carrier import MU_LAW, ask, phone_call, start_message, webhook_url
+from tests.support.openapi import Document
 from tests.support.reciting_voice import AT_LENGTH, RECITING, WORD_S, WORDS, words_at
 from tests.support.tenants import new_key
 from tests.support.waiting import eventually
@@ -135,6 +136,7 @@ async def test_a_call_passes_to_another_gateway_in_a_drain(fleet_on_each, prompt
 )
 async def test_the_webhook_checks_the_signature(gateway, signed_url, auth_token, status):
     response = await ask(gateway, webhook_url(voice="low"), FORM, auth_token, signed_url)
+    Document(gateway).check(response)
     assert response.status_code == status
     assert status == 200 or "--twilio-auth-token" in response.json()["error"]["message"]
 
