@@ -115,13 +115,13 @@ def test_real_answers_conform(gateway, document, client):
     assert client.get(f"{job}/result").status_code == 409
     succeeds("POST", f"{job}/cancel")
 
-    # The tests of the operator's routes check those, and so do the tests of WebRTC and of phones.
+    # The tests of the operator's routes, WebRTC, phones and Live check those.
     ours = {
         each["operationId"]
         for *_, each in document.operations()
-        if each["tags"] not in (["fleet"], ["webrtc"], ["phones"])
+        if each["tags"] not in (["fleet"], ["webrtc"], ["phones"], ["live"])
     }
-    assert document.answered == ours - {"live_create", "live_act", "live_download"}  # All refuse.
+    assert document.answered == ours
 
 
 @pytest.mark.parametrize(
