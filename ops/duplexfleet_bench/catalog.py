@@ -15,6 +15,7 @@ from duplexfleet_bench.long.calls import CALL_KINDS
 from duplexfleet_bench.plane import comparisons, measure
 from duplexfleet_bench.vision import command as vision
 from duplexfleet_bench.voice import command as voice
+from duplexfleet_bench.webrtc import loss
 from duplexfleet_ops.cli.flags import Flags
 
 
@@ -57,6 +58,7 @@ BENCHMARKS = {
     "load": Benchmark(load.run, load.LoadBenchSettings),
     "lockstep": Benchmark(lockstep.run, lockstep.LockstepBenchSettings, ["lockstep"]),
     "long": Benchmark(soak.run, soak.LongBenchSettings, list(CALL_KINDS)),
+    "loss": Benchmark(loss.run, loss.LossBenchSettings, ["voice"]),
     "plane": Benchmark(comparisons.run, measure.PlaneBenchSettings),
     "video": Benchmark(video.run, video.VideoBenchSettings, ["video"]),
     "vision": Benchmark(vision.run, vision.VisionBenchSettings, ["vision"]),

@@ -38,10 +38,12 @@ from duplexfleet_bench.plane.measure import (
 )
 from duplexfleet_bench.release import release_fleet
 from duplexfleet_bench.waiting import until
+from duplexfleet_bench.webrtc.fleet import require_extra
 from duplexfleet_ops.launch import kinds
 from duplexfleet_ops.launch.child import Child
 
 _SETTLE_S = 2.0
+_WEBRTC_CALLS = 25
 # On a cluster, a session writes to the shared keys only every 15 and every 20 s.
 _CLUSTER_MEASUREMENT_S = 30.0
 
@@ -56,8 +58,16 @@ async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
         raise SetupError("--primaries needs --cluster")
     if settings.cluster and "seconds" not in settings.model_fields_set:
         settings = settings.model_copy(update={"seconds": _CLUSTER_MEASUREMENT_S})
+    compare = on_cluster.run if settings.cluster else _on_one_redis
+    if settings.transport == "webrtc":
+        if settings.cluster or settings.beside != "nothing":
+            raise SetupError("--transport webrtc goes with neither --beside nor --cluster")
+        if "sessions" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"sessions": _WEBRTC_CALLS})
+        require_extra()
+        from duplexfleet_bench.webrtc.plane import run as compare
     allow_many_sockets()
-    report, is_valid = await (on_cluster.run if settings.cluster else _on_one_redis)(settings)
+    report, is_valid = await compare(settings)
     unused = set() if settings.cluster else {"cluster", "primaries"}
     unused |= set() if settings.beside == "release" else {"release"}
     return {"machine": machine(), **settings.model_dump(exclude=unused), **report}, is_valid

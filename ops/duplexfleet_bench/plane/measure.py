@@ -34,7 +34,12 @@ def _check_counts(listed: str) -> str:
 
 
 class PlaneBenchSettings(Settings):
-    sessions: int = Field(default=200, ge=1, le=10_000, description="simultaneous sessions")
+    transport: Literal["websocket", "webrtc"] = Field(
+        default="websocket", description="webrtc has calls with Opus of human speech"
+    )
+    sessions: int = Field(
+        default=200, ge=1, le=10_000, description="simultaneous sessions; 25 over WebRTC"
+    )
     seconds: float = Field(
         default=10.0, ge=0.5, le=3600, description="length of a measurement; 30 with --cluster"
     )

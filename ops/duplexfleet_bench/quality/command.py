@@ -11,6 +11,7 @@ from duplexfleet_bench.quality import corpus
 from duplexfleet_bench.quality.corpus import Part
 from duplexfleet_bench.release import ReleaseSettings, release_gateway
 from duplexfleet_ops.launch import kinds
+from duplexfleet_ops.launch.kinds import Kind
 from duplexfleet_workers.models.voice.settings import VoiceSettings
 
 _INSTANT_REPLY = "duplexfleet_bench.quality.instant_reply:InstantReply"
@@ -23,12 +24,16 @@ class QualityBenchSettings(ReleaseSettings):
     part: Part = Field(default="reporting", description="of the corpus of human speech")
 
 
-async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
-    settings = QualityBenchSettings.load(flags)
+def voice_with_instant_reply(flags: Mapping[str, object], benchmark: str) -> Kind:
     given = VoiceSettings.load(flags)
     if given.adapter or given.model or given.llm_url:
-        raise SetupError("--quality needs no language model: leave out the flag that names one")
-    kind = kinds.resolve("voice", {**flags, "adapter": _INSTANT_REPLY})
+        raise SetupError(f"{benchmark} needs no language model: leave out the flag that names one")
+    return kinds.resolve("voice", {**flags, "adapter": _INSTANT_REPLY})
+
+
+async def run(flags: Mapping[str, object]) -> tuple[Report, bool]:
+    settings = QualityBenchSettings.load(flags)
+    kind = voice_with_instant_reply(flags, "--quality")
     assert isinstance(kind.settings, VoiceSettings)
     next(corpus.sentences("en", settings.part))  # A missing corpus is told before anything loads.
     try:

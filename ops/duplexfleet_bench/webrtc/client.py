@@ -64,7 +64,7 @@ class Microphone(MediaStreamTrack):
         assert self.began_at is not None
         return self.began_at + number * PACKET_S
 
-    async def recv(self) -> av.Packet:
+    async def recv(self) -> "av.Packet[Any]":
         if self.began_at is None:
             self.began_at = monotonic()
         due_at = self.due_at(self.sent)

@@ -22,6 +22,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         help="plane (echo sessions), chaos (calls, with faults), engine (lockstep, alone), "
         "control (a cluster's shared keys), gpu (engines at full size), kv-cache (its 8 bits), "
         "crowd (calls beside a crowd), decoding (files, alone), long (one long call), "
+        "loss (WebRTC on a bad network), "
         "language (tokens a second), load (a fleet of yours), or a kind",
     )
     reports.add_json_flag(parser)
