@@ -24,7 +24,7 @@ class LossBenchSettings(Settings):
     jitter_ms: float = Field(
         default=40.0, ge=0, le=500, description="packets take from 0 to twice this, each way"
     )
-    sentences: int = Field(default=40, ge=1, le=1000, description="at most, in each language")
+    sentences: int = Field(default=100, ge=1, le=1000, description="at most, in each language")
     part: Part = Field(default="reporting", description="of the corpus of human speech")
     callers: int = Field(default=4, ge=1, le=32, description="calls at a time, for the words")
     seconds: float = Field(default=300.0, ge=1, le=3600, description="length of the long call")
