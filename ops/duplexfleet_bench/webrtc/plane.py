@@ -1,6 +1,5 @@
 """`bench plane --transport webrtc`: what a WebRTC call costs, and whom it holds up."""
 
-import math
 import os
 from dataclasses import dataclass
 from time import monotonic
@@ -36,6 +35,12 @@ class _Round:
     calls_ended: int
     websocket_alone: Measurement
     websocket_beside: Measurement
+
+    @property
+    def kept_real_time(self) -> bool:
+        prompt = sum(s is not None and s <= _PROMPT_S for s in self.round_trips_s)
+        is_prompt = prompt >= _MIN_PROMPT_SHARE * max(len(self.round_trips_s), 1)
+        return is_prompt and min(self.heard_shares) >= _MIN_HEARD_SHARE
 
 
 async def run(settings: PlaneBenchSettings) -> tuple[Report, bool]:
@@ -78,17 +83,16 @@ def _webrtc_figures(rounds: list[_Round]) -> tuple[Report, bool]:
     seconds = [round_trip_s for each in rounds for round_trip_s in each.round_trips_s]
     recognised = [round_trip_s for round_trip_s in seconds if round_trip_s is not None]
     least_heard = min(share for each in rounds for share in each.heard_shares)
-    prompt_share = sum(s <= _PROMPT_S for s in recognised) / max(len(seconds), 1)
+    # A gateway that falls behind skips work, so its calls would seem cheap.
+    costs = [each.core_share_each["gateway"] for each in rounds if each.kept_real_time]
     calls_ended = sum(each.calls_ended for each in rounds)
     report: Report = {
-        "calls_for_a_gateway_core": spread_of(
-            1 / share if (share := each.core_share_each["gateway"]) else math.inf for each in rounds
-        ),
+        "calls_for_a_gateway_core": spread_of(1 / cost for cost in costs) if costs else None,
         "core_percent_each": {
             name: spread_of(100 * each.core_share_each[name] for each in rounds)["median"]
             for name in rounds[0].core_share_each
         },
-        "kept_real_time": least_heard >= _MIN_HEARD_SHARE and prompt_share >= _MIN_PROMPT_SHARE,
+        "rounds_in_real_time": len(costs),
         "calls_ended": calls_ended,
         "packets_heard_percent_in_worst_call": round(100 * least_heard, 1),
         "seconds_returned": {"in_all": len(seconds), "recognised": len(recognised)},

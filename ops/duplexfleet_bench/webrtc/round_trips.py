@@ -3,7 +3,6 @@
 Counting packets would not do, since a gateway may conceal, skip or add audio.
 """
 
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from duplexfleet_bench.webrtc.opus import CLOCK_HZ, PACKET_S, PACKET_TICKS, Hear
 _RATE_HZ = 4000  # Opus keeps the waveform of low frequencies, which also have most of the energy.
 _MAX_ROUND_TRIP_S = 10
 _MIN_CORRELATION = 0.6
+_IN_TIME_PERCENT = 90
 _SPEECH_S = 30  # It must not repeat itself within the longest round trip.
 
 
@@ -59,8 +59,8 @@ def returned_seconds(
 ) -> list[ReturnedSecond]:
     """Find each second of `heard` in the speech, whose packet 0 was due at `began_at`.
 
-    A round trip is from when a packet was due to when its sound arrived. A second's is the median
-    over its packets.
+    A round trip is from when a packet was due to when its sound could be played. Packets that come
+    early do not help a player, so a second counts as having arrived when nine in ten are in time.
     """
     if not heard:
         return []
@@ -73,7 +73,7 @@ def returned_seconds(
         arrivals[second].append(packet.arrived_at - ticks / CLOCK_HZ)
     returned = []
     for second in sorted(n for n in arrivals if (n + 1) * _RATE_HZ <= len(samples)):
-        arrived_at = statistics.median(arrivals[second])
+        arrived_at = float(np.percentile(arrivals[second], _IN_TIME_PERCENT))
         start = round((arrived_at - began_at - _MAX_ROUND_TRIP_S) * _RATE_HZ)
         said = speech.samples(start, round((_MAX_ROUND_TRIP_S + 1 + PACKET_S) * _RATE_HZ))
         offset = _find(samples[second * _RATE_HZ :][:_RATE_HZ], said)

@@ -15,7 +15,8 @@ def test_plane_reports_webrtc_calls_and_websocket_calls_beside_them(bench):
     report = report_of(bench, "plane", "--transport", "webrtc", "--sessions", 2, "--seconds", 1.6)
 
     assert set(report["core_percent_each"]) == {"gateway", "redis", "worker", "generator"}
-    assert report["calls_for_a_gateway_core"]["median"] > 0
+    assert report["core_percent_each"]["gateway"] > 0
+    assert bool(report["calls_for_a_gateway_core"]) == bool(report["rounds_in_real_time"])
     assert report["calls_ended"] == 0
     assert report["websocket_frames"] == {"sent": 640, "lost": 0, "repeated": 0, "reordered": 0}
 
