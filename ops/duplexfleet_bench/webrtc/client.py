@@ -25,9 +25,7 @@ from aiortc import (
     MediaStreamTrack,
     RTCBundlePolicy,
     RTCConfiguration,
-    RTCDtlsTransport,
     RTCPeerConnection,
-    RTCRtpReceiver,
     RTCSessionDescription,
 )
 from aiortc.rtp import RtpPacket
@@ -37,6 +35,7 @@ from duplexfleet.errors import Code, FleetError, excerpt
 from duplexfleet.process.tasks import Wakeup
 from duplexfleet_bench.webrtc import opus
 from duplexfleet_bench.webrtc.opus import CLOCK_HZ, PACKET_S, PACKET_TICKS, HeardPacket
+from duplexfleet_gateway.transports.webrtc.aiortc_internals import divert_packets, gather_only
 
 Event = dict[str, Any]
 
@@ -256,21 +255,3 @@ def _address_facing(host: str) -> str:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as s:
         s.connect((host, 9))
         return str(s.getsockname()[0])
-
-
-def divert_packets(receiver: RTCRtpReceiver, on_packet: Callable[[RtpPacket], None]) -> None:
-    """Hand over each packet as it arrives, in place of aiortc's buffer and decoder."""
-
-    async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
-        on_packet(packet)
-
-    receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
-
-
-def gather_only(transport: RTCDtlsTransport, address: str) -> None:
-    """Bind this one address. aioice would bind every address but loopback."""
-    connection = transport.transport.iceGatherer._connection
-    gather = connection.get_component_candidates
-    connection.get_component_candidates = (  # type: ignore[method-assign]
-        lambda component, addresses, timeout=5: gather(component, [address], timeout)
-    )

@@ -15,11 +15,12 @@ from aiortc import (
     RTCCertificate,
     RTCDtlsParameters,
     RTCDtlsTransport,
+    RTCRtpReceiver,
     RTCSctpCapabilities,
     RTCSctpTransport,
 )
 from aiortc.rtcsctptransport import Chunk, DataChunk
-from aiortc.rtp import is_rtcp
+from aiortc.rtp import RtpPacket, is_rtcp
 from OpenSSL import SSL
 
 from duplexfleet.limits import KIB
@@ -198,3 +199,24 @@ class SctpSession(RTCSctpTransport):
         super()._update_rto(R)
         estimate_s = (self._srtt or 0) + 4 * (self._rttvar or 0)
         self._rto = min(self._rto, max(estimate_s, _MIN_RETRANSMISSION_S))
+
+
+# The gateway uses nothing below. It is for the caller of the benchmarks and tests.
+
+
+def divert_packets(receiver: RTCRtpReceiver, on_packet: Callable[[RtpPacket], None]) -> None:
+    """Hand over each packet as it arrives, in place of aiortc's buffer and decoder."""
+
+    async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
+        on_packet(packet)
+
+    receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
+
+
+def gather_only(transport: RTCDtlsTransport, address: str) -> None:
+    """Bind this one address. aioice would bind every address but loopback."""
+    connection = transport.transport.iceGatherer._connection
+    gather = connection.get_component_candidates
+    connection.get_component_candidates = (  # type: ignore[method-assign]
+        lambda component, addresses, timeout=5: gather(component, [address], timeout)
+    )

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from aiortc import RTCCertificate, RTCDtlsTransport, RTCSctpTransport
+from aiortc import RTCCertificate, RTCDtlsTransport, RTCRtpReceiver, RTCSctpTransport
 
 from duplexfleet_gateway.transports.webrtc import aiortc_internals
 from duplexfleet_gateway.transports.webrtc.aiortc_internals import DtlsSession
@@ -19,6 +19,7 @@ from tests.support.media_server import connected, media_server, until_gone
 METHODS = {
     (RTCCertificate, "_create_ssl_context"): ["srtp_profiles"],
     (RTCDtlsTransport, "_set_role"): ["role"],
+    (RTCRtpReceiver, "_handle_rtp_packet"): ["packet", "arrival_time_ms"],
     (RTCSctpTransport, "_handle_data"): ["data"],
     (RTCSctpTransport, "_handle_disconnect"): [],
     (RTCSctpTransport, "_receive_data_chunk"): ["chunk"],

@@ -7,10 +7,11 @@ import pytest
 from aiortc import RTCBundlePolicy, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 
 from duplexfleet_bench.webrtc import opus
-from duplexfleet_bench.webrtc.client import Microphone, WebRtcCall, gather_only
+from duplexfleet_bench.webrtc.client import Microphone, WebRtcCall
 from duplexfleet_gateway.transports.base import ClientGoneError
 from duplexfleet_gateway.transports.webrtc import inbox
 from duplexfleet_gateway.transports.webrtc import transport as transport_module
+from duplexfleet_gateway.transports.webrtc.aiortc_internals import gather_only
 from tests.support.media_server import (
     connected,
     loud_audio,
