@@ -6,9 +6,11 @@ import json
 import pytest
 from playwright.async_api import async_playwright
 
+from duplexfleet.process.tasks import running
 from duplexfleet_gateway.transports.webrtc import transport as transport_module
 from tests.support.browser import find_chromium, holds
 from tests.support.media_server import (
+    RATE_HZ,
     loud_audio,
     media_server,
     next_text,
@@ -16,7 +18,7 @@ from tests.support.media_server import (
     tone,
     until_gone,
 )
-from tests.support.waiting import PATIENCE_S, eventually
+from tests.support.waiting import PATIENCE_S
 
 FLAGS = [
     "--allow-loopback-in-peer-connection",
@@ -80,16 +82,15 @@ async def browser(monkeypatch):
 
 @pytest.mark.parametrize(("protocol", "unused"), [("udp", "tcp"), ("tcp", "udp")])
 async def test_chromium_holds_a_call(browser, protocol, unused):
-    async def hears_the_tone():
-        await transport.send(tone(0.02, 1000))
-        await transport.receive()
-        await transport.send(tone(0.02, 1000))
-        return abs(await page.evaluate("loudestHz()") - 1000) < 30
+    async def answer_with_a_tone():
+        while True:
+            await transport.send(tone(len(await transport.receive()) / 2 / RATE_HZ, 1000))
 
     async with media_server() as server, call_from(browser, server, unused) as (page, transport):
         await transport.send(json.dumps({"type": "early"}))
         assert pitch_hz(await loud_audio(transport, 0.4)) == pytest.approx(440, abs=20)
-        await eventually(hears_the_tone)
+        async with running(answer_with_a_tone()):
+            await holds(page, "Math.abs(loudestHz() - 1000) < 30")
         assert (await page.evaluate("stats('remote-candidate')"))["protocol"] == protocol
         assert (await page.evaluate("stats('transport')"))["tlsVersion"] == "FEFD"
         await holds(page, "stats('remote-inbound-rtp')")

@@ -95,7 +95,7 @@ class DtlsSession:
 
     async def connect(self, remote: RTCDtlsParameters) -> bool:
         """Return whether the handshake succeeded, with the certificate that the offer named."""
-        with contextlib.suppress(SSL.Error):
+        with contextlib.suppress(SSL.Error, ValueError):  # A certificate may be unreadable.
             await self.transport.start(remote)
         return self.is_connected
 

@@ -55,6 +55,7 @@ class WebRtcTransport:
         self.ending: WebRtcEnding | None = None
         self._offer = offer
         self._ice = ice
+        self._addresses = addresses
         self._metrics = metrics
         self._inbox = Inbox()
         self._has_input, self._has_changed = Wakeup(), Wakeup()
@@ -165,9 +166,10 @@ class WebRtcTransport:
 
     def _on_not_connected(self) -> None:
         if self._ice.selected is None:
-            log.warning(
-                "a WebRTC client never reached the media port: check --webrtc-address and firewalls"
-            )
+            advice = "check --webrtc-address and firewalls"
+            if all(address.ip.is_loopback for address in self._addresses):
+                advice = "Firefox and other machines need a --webrtc-address that is not loopback"
+            log.warning("a WebRTC client never reached the media port: %s", advice)
             self._end("unreachable")
         else:
             self._end("handshake_failed")

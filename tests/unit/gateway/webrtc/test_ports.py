@@ -222,11 +222,12 @@ async def test_tcp_connections_are_cut_unless_they_authenticate(monkeypatch):
 
 async def test_a_reply_comes_from_the_address_that_the_client_wrote_to():
     agent = IceAgent()
+    second = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"  # Others have only the one.
     everywhere = [ip_address("0.0.0.0")]
     async with ports.open_ports(everywhere, 0, agent.on_packet) as port:
         with agent.session() as session, udp_socket() as client:
             packet = check(session.username, session.password)
-            assert (await reply_to(client, packet, ("127.0.0.2", port)))[1] == ("127.0.0.2", port)
+            assert (await reply_to(client, packet, (second, port)))[1] == (second, port)
 
 
 async def test_the_default_port_is_opened_by_the_first_call_and_gives_way_if_it_is_taken(caplog):
