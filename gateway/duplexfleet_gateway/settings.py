@@ -90,7 +90,9 @@ class GatewaySettings(TracingSettings, PlaneSettings, DecoderSettings):
         description="close code when the fleet is full or draining; OpenAI's SDK retries only 1013",
     )
     max_unadmitted: int = Field(
-        default=1024, ge=1, description="sockets with no session yet, besides those in line"
+        default=1024,
+        ge=1,
+        description="sockets with no session yet, besides those in line; and as many sidebands",
     )
     idle_timeout_s: float = Field(
         default=300.0,

@@ -39,7 +39,7 @@ def routes(gateway: Gateway, media: MediaServer | None) -> APIRouter:
         sessions = [object_in(caller.session_json or b"{}"), session]
         dialect = await _dialect_for(gateway, caller, request.query_params.get("model"), sessions)
         call_id, answer_sdp = await answer_offer(
-            gateway, media, request, caller, offer_sdp, dialect
+            gateway, media, request, caller, offer_sdp, dialect, takes_sidebands=True
         )
         headers = {"Location": f"{PATH}/{call_id}", "Cache-Control": "no-store"}
         return Response(answer_sdp, 201, headers, _SDP)

@@ -49,13 +49,14 @@ async def answer_offer(
     caller: Caller,
     offer_sdp: str,
     dialect: Dialect,
+    takes_sidebands: bool = False,
 ) -> Answer:
     """Return once the call is admitted, which may take a wait in line. Raise its refusal."""
     if media is None:
         message = f"this gateway does not serve WebRTC: {MissingExtraError('webrtc')}"
         raise FleetError(Code.NOT_FOUND, message)
     handshake = Handshake(request.scope["path"], request.query_params, request.headers)
-    call = _Call(gateway, media, handshake, caller, offer_sdp, dialect)
+    call = _Call(gateway, media, handshake, caller, offer_sdp, dialect, takes_sidebands)
     gateway.tasks.spawn(call.run)
     try:
         answer: Answer = await first_of(call.answer(), _refuse_if_disconnected(request))
@@ -82,6 +83,7 @@ class _Call:
         caller: Caller,
         offer_sdp: str,
         dialect: Dialect,
+        takes_sidebands: bool,
     ) -> None:
         self.is_abandoned = asyncio.Event()  # Nobody is going to deliver the answer.
         self._gateway = gateway
@@ -90,6 +92,7 @@ class _Call:
         self._caller = caller
         self._offer_sdp = offer_sdp
         self._dialect = dialect
+        self._takes_sidebands = takes_sidebands
         self._outcome: Answer | FleetError = FleetError(
             Code.INTERNAL_ERROR, "the gateway failed; its log has the details"
         )
@@ -121,8 +124,10 @@ class _Call:
 
                 @contextlib.asynccontextmanager
                 async def while_admitted(session: FleetSession) -> AsyncIterator[None]:
-                    # The answer comes second, so that the call's id works as soon as it is known.
-                    async with shared.open_to_sidebands(session):
+                    async with contextlib.AsyncExitStack() as stack:
+                        # This comes first, so that the call's id works as soon as it is known.
+                        if self._takes_sidebands:
+                            await stack.enter_async_context(shared.open_to_sidebands(session))
                         self._outcome = Answer(CALL_ID_PREFIX + session.id, transport.answer_sdp)
                         self._has_outcome.set()
                         yield

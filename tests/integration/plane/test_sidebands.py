@@ -37,13 +37,14 @@ class Client:
 
 
 @pytest.fixture(autouse=True)
-def no_polling(monkeypatch):
-    """A call then learns of a sideband by pub/sub, or not at all."""
+def no_timers(monkeypatch):
+    """A call learns of a sideband by pub/sub or not at all, and has time for its last frames."""
+    monkeypatch.setattr(calls, "_CLOSE_TIMEOUT_S", PATIENCE_S)
     monkeypatch.setattr(calls, "_RENEW_S", 3600)
 
 
-def linked(fleet, url=None):
-    settings = PlaneSettings(redis_url=url or fleet.redis_url, redis_prefix=fleet.prefix)
+def linked(fleet, url=None, **options):
+    settings = PlaneSettings(redis_url=url or fleet.redis_url, redis_prefix=fleet.prefix, **options)
     return GatewayLink(settings).connected()
 
 
@@ -105,8 +106,8 @@ async def test_what_is_posted_just_before_leaving_arrives_and_frees_the_place(fl
         assert fleet.keys("sideband:*") == []
 
 
-async def test_a_sideband_that_does_not_read_is_closed_and_holds_nothing_up(fleet):
-    frame = "x" * 65_536
+async def test_a_sideband_that_does_not_read_is_closed_and_holds_nothing_up(in_process_fleet):
+    fleet, frame = in_process_fleet, "x" * 65_536
     async with (
         hosted(fleet) as call,
         linked(fleet) as other,
@@ -140,6 +141,21 @@ async def test_nothing_is_lost_or_repeated_when_connections_are_cut(in_process_f
             if number % 4 == 3:
                 expected = frames[number - 3 : number + 1]
                 assert await take(call.shared, 4) == await take(sideband, 4) == expected
+
+
+async def test_a_sideband_that_has_lost_redis_ends_and_the_call_frees_its_place(in_process_fleet):
+    fleet = in_process_fleet
+    async with (
+        redis_proxy(fleet.redis) as proxy,
+        hosted(fleet) as call,
+        linked(fleet, proxy.url, outage_timeout_s=0.5) as other,
+    ):
+        async with other.calls.attach(call.id, OPERATOR) as sideband:
+            await take(sideband, 1)
+            await proxy.cut_off()
+            assert (await ending_of(sideband)).code == Code.REDIS_UNAVAILABLE
+        await eventually(lambda: not fleet.keys("*sideband*"))
+        await call.shared.send("the call goes on")
 
 
 async def test_what_redis_loses_is_written_again(fleet):

@@ -23,10 +23,20 @@ from tests.support.wire import types
 TOKEN = "the-operators-token-for-this-test"
 
 
-async def post(gateway, path, key=None):
+async def post(gateway, path, key=None, **body):
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with httpx.AsyncClient(headers=headers, **PLAIN_HTTP) as client:
-        return await client.post(gateway.url.replace("ws", "http") + path)
+        return await client.post(gateway.url.replace("ws", "http") + path, **body)
+
+
+@contextlib.asynccontextmanager
+async def offer_sdp():
+    """The offer of a client that never connects."""
+    call = WebRtcCall()
+    try:
+        yield await call.offer()
+    finally:
+        await call.close()
 
 
 def hang_up(gateway, call_id, key=None):
@@ -175,17 +185,24 @@ async def test_a_sideband_joins_a_lockstep_call_on_its_own_gateway_until_the_cli
         assert sideband.socket.close_code == 1000
 
 
+async def test_a_live_call_takes_no_sideband(fleet):
+    """It has no `session.created` with which to greet one."""
+    fleet.worker("lockstep", "--adapter", "tests.support.duplex_mirror:Mirror")
+    gateway = fleet.gateway()
+    async with offer_sdp() as sdp:
+        body = {"session": {"model": "lockstep"}, "transport": {"type": "webrtc", "sdp": sdp}}
+        (await post(gateway, "/v1/live/sessions", json=body)).raise_for_status()
+        (key,) = fleet.keys("session:" + "?" * 32)
+        assert (await refusal(gateway, f"rtc_{key[-32:]}"))["code"] == "call_not_found"
+
+
 async def test_a_call_can_be_joined_and_hung_up_before_its_client_has_connected(fleet):
     fleet.worker(*ECHOING)
-    gateway, call = fleet.gateway(), WebRtcCall()
-    try:
-        async with httpx.AsyncClient(**PLAIN_HTTP) as http:
-            url = gateway.url.replace("ws", "http") + "/v1/realtime/calls"
-            answer = await http.post(url, content=await call.offer())
+    gateway = fleet.gateway()
+    async with offer_sdp() as sdp:
+        answer = await post(gateway, "/v1/realtime/calls", content=sdp)
         call_id = answer.headers["location"].rpartition("/")[2]
         async with sideband_to(gateway, call_id) as sideband:
             assert sideband.greeting["type"] == "session.created"
             (await hang_up(gateway, call_id)).raise_for_status()
             assert (await sideband.rest(), sideband.socket.close_code) == ([], 1000)
-    finally:
-        await call.close()
