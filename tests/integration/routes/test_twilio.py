@@ -50,9 +50,9 @@ async def test_the_caller_is_greeted_and_an_interrupted_answer_is_cut_to_what_wa
         await eventually(lambda: call.buffered)  # Twilio has more, which the caller will not hear.
         call.say(LOUD)
         await eventually(lambda: len(prompts) == 2)
-        (setup, [(_, request)]), (_, history) = prompts
+        (_, [(_, request)]), (setup, history) = prompts
         assert (setup.instructions, setup.voice) == ("Be brief.", "high")
-        assert '"Hello & <welcome>"' in request
+        assert request.endswith("Hello & <welcome>")
         await eventually(lambda: call.clears == 1)
         assert history[0] == ("assistant", "one two")
         assert words_at(audio.decode(bytes(call.heard), MU_LAW))[WORD_BYTES // 2 :: WORD_BYTES] == [

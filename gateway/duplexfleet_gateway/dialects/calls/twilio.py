@@ -8,7 +8,7 @@ import pybase64
 from msgspec import Struct
 
 from duplexfleet import events, json
-from duplexfleet.conversation import Message
+from duplexfleet.conversation import Change, Message
 from duplexfleet.lockstep import LockstepSetup
 from duplexfleet.media import audio
 from duplexfleet.media.formats import PCM_24K, AudioFormat
@@ -141,8 +141,7 @@ class TwilioDialect(Dialect):
         state = self._state
         if greeting := state.greeting:
             state.greeting = ""
-            request = f'Answer the phone. Say exactly this, and nothing else: "{greeting}"'
-            yield events.Respond(items=(Message("", "user", request),))
+            yield _request_to_say(greeting)
         yield events.Audio(data, _MU_LAW)
         if state.keys:
             state.ms_since_key += _MU_LAW.duration_ms(len(data))
@@ -170,6 +169,14 @@ class TwilioDialect(Dialect):
 
     def _message(self, kind: str, **fields: object) -> str:
         return json.encode_text({"event": kind, "streamSid": self._start.stream_id, **fields})
+
+
+def _request_to_say(text: str) -> events.Respond:
+    """Under the call's own instructions, a small model adds to the text. If the text is in
+    quotation marks it keeps those, and then repeats the text as its answer to everything."""
+    request = f"Repeat the following text exactly, without quotation marks:\n{text}"
+    change = Change.of(instructions="Repeat the user's text word for word. Add nothing.")
+    return events.Respond(change, items=(Message("", "user", request),))
 
 
 def _message_in(frame: Frame) -> Value:
