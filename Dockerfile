@@ -96,7 +96,7 @@ CMD ["worker", "voice"]
 # No torch. It also runs the jobs and the operator's commands.
 FROM base AS gateway
 RUN --mount=type=cache,target=/var/cache/pip --mount=type=bind,target=/src \
-    pip install --constraint /etc/duplexfleet/constraints.txt "/src[otel]"
+    pip install --constraint /etc/duplexfleet/constraints.txt "/src[otel,webrtc]"
 USER 10001:10001
 ENV DUPLEXFLEET_HOST=0.0.0.0
 EXPOSE 8090

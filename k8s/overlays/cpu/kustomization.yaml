@@ -7,6 +7,7 @@ resources: [../../base]
 # For an Ingress in place of the Gateway API route:
 # components: [../../components/ingress]
 # For a Redis Cluster of yours, put ../../components/redis-cluster in that list.
+# For WebRTC calls, put ../../components/webrtc in it.
 
 images:
   - {name: duplexfleet-gateway, newName: registry.example.com/duplexfleet-gateway, newTag: 0.1.0}

@@ -8,6 +8,7 @@ resources: [../../base, models.yaml]
 # For an Ingress in place of the Gateway API route:
 # components: [../../components/ingress]
 # For a Redis Cluster of yours, put ../../components/redis-cluster in that list.
+# For WebRTC calls, put ../../components/webrtc in it.
 
 images:
   - {name: duplexfleet-gateway, newName: registry.example.com/duplexfleet-gateway, newTag: 0.1.0}

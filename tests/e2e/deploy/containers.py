@@ -18,6 +18,11 @@ PASSWORD = "p@ss/w:rd#for-tests"  # In a URL, these characters would need escapi
 SECRET = {"auth-token": TOKEN, "redis-password": PASSWORD}
 DOTENV = {"DUPLEXFLEET_AUTH_TOKEN": TOKEN, "DUPLEXFLEET_REDIS_PASSWORD": PASSWORD}
 DEPLOYMENTS = [*manifests.OVERLAYS, "compose"]
+HOST_ADDRESS = "203.0.113.7"  # That of a node, or of Compose's machine.
+WEBRTC_DOTENV = DOTENV | {
+    "COMPOSE_FILE": "compose.yaml:compose.webrtc.yaml",
+    "DUPLEXFLEET_WEBRTC_ADDRESS": HOST_ADDRESS,
+}
 
 
 @dataclass
@@ -33,7 +38,8 @@ class Image:
 class Container:
     command: list[str]
     environment: dict[str, str]
-    ports: dict[str, int]
+    ports: dict[str, int]  # The one that is probed.
+    public_ports: set[tuple[int, int, str]]  # The host's port, the container's, and the protocol.
     probes: dict[str, dict]  # As Kubernetes writes them.
     folders: list[str]
     files: dict[str, str]
@@ -66,13 +72,17 @@ def image(target):
 
 
 @functools.cache
-def containers(deployment):
+def containers(deployment, with_webrtc=False):
     if deployment == "compose":
-        config = compose_config(**DOTENV)
+        config = compose_config(**WEBRTC_DOTENV if with_webrtc else DOTENV)
         assert config.returncode == 0, config.stderr
         services = yaml.safe_load(config.stdout)["services"]
         return {name: _from_service(service) for name, service in services.items()}
-    rendered = manifests.render(deployment)
+    rendered = (
+        manifests.render_edited(deployment, *manifests.WITH_WEBRTC)
+        if with_webrtc
+        else manifests.render(deployment)
+    )
     return {
         name.removeprefix("worker-"): _from_pod(pod["spec"], rendered)
         for name, pod in rendered.pods.items()
@@ -82,8 +92,8 @@ def containers(deployment):
 def compose_config(**environment):
     """Runs `compose config` with these variables in place of the user's own .env."""
     with tempfile.NamedTemporaryFile() as empty:
-        flags = ["--file", "compose.yaml", "--env-file", empty.name]
-        return tools.run("compose", *flags, "config", cwd=ROOT, **environment)
+        environment = {"COMPOSE_FILE": "compose.yaml"} | environment
+        return tools.run("compose", "--env-file", empty.name, "config", cwd=ROOT, **environment)
 
 
 def _from_pod(pod, rendered):
@@ -104,6 +114,8 @@ def _from_pod(pod, rendered):
                 value = SECRET[key]
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
                 value = spec["resources"]["requests"]["cpu"]
+            case {"valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}:
+                value = HOST_ADDRESS
             case _:
                 raise NotImplementedError(variable)
         environment[variable["name"]] = value
@@ -121,7 +133,12 @@ def _from_pod(pod, rendered):
     return Container(
         command=[re.sub(r"\$\((\w+)\)", lambda m: environment[m[1]], word) for word in words],
         environment=environment,
-        ports={port["name"]: port["containerPort"] for port in spec["ports"]},
+        ports={p["name"]: p["containerPort"] for p in spec["ports"] if "hostPort" not in p},
+        public_ports={
+            (p["hostPort"], p["containerPort"], p["protocol"].lower())
+            for p in spec["ports"]
+            if "hostPort" in p
+        },
         probes={key.removesuffix("Probe"): spec[key] for key in spec if key.endswith("Probe")},
         folders=[mount["mountPath"] for mount in spec["volumeMounts"]],
         files=files,
@@ -146,8 +163,19 @@ def _from_service(service):
         command=base.entrypoint + (service.get("command") or base.cmd),
         environment=environment,
         ports={"http": int(port)} if port else {"redis": 6379},
+        public_ports=set(filter(None, map(_public_port, service.get("ports", ())))),
         probes={"readiness": {"exec": {"command": check}}},
         folders=[to for _, to in mounts if to not in files] + service.get("tmpfs", []),
         files=files,
         grace_s=sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in grace),
     )
+
+
+def _public_port(port):
+    """None for one that is published on a single address, such as loopback."""
+    if isinstance(port, str):  # Compose 1 writes "address:published:target/protocol".
+        *address, published, target, protocol = re.split("[:/]", port)
+    else:
+        address = port.get("host_ip")
+        published, target, protocol = port["published"], port["target"], port["protocol"]
+    return None if address else (int(published), int(target), protocol)

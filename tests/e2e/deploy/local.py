@@ -12,6 +12,7 @@ import httpx
 import psutil
 
 from duplexfleet_ops.launch.private_redis import find_redis_server
+from tests.e2e.deploy.containers import HOST_ADDRESS
 from tests.support.processes import DUPLEXFLEET, Process, free_port
 from tests.support.waiting import PATIENCE_S, until
 
@@ -29,7 +30,9 @@ class LocalContainer:
         self._replacements = {
             "0.0.0.0": "127.0.0.1",
             "redis://redis:6379": f"redis://127.0.0.1:{redis_port}",
+            HOST_ADDRESS: "127.0.0.1",
             str(port): str(self.port),
+            **{str(media_port): "0" for _, media_port, _ in container.public_ports},
             **{path: f"{folder}{path}" for path in [*container.folders, *container.files]},
         }
         for path in container.folders:
@@ -71,7 +74,8 @@ class LocalContainer:
         until(self._listens)
         until(lambda: self._is_running() and all(map(self.passes, self.container.probes)))
         sockets = psutil.Process(self.process.pid).net_connections()
-        assert {s.laddr for s in sockets if s.status == "LISTEN"} == {("127.0.0.1", self.port)}
+        others = {s.laddr for s in sockets if s.status == "LISTEN"} - {("127.0.0.1", self.port)}
+        assert [other.ip for other in others] == ["127.0.0.1"] * bool(self.container.public_ports)
 
     def _is_running(self):
         assert not self.process.has_exited, self.process.log

@@ -11,6 +11,9 @@ from tests.e2e.deploy import tools
 from tests.support.processes import ROOT
 
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
+WITH_INGRESS = "# components:", "components:"
+WITH_CLUSTER = WITH_INGRESS, ("components/ingress", "components/redis-cluster")
+WITH_WEBRTC = WITH_INGRESS, ("components/ingress", "components/webrtc")
 
 
 class Manifests(list):

@@ -1,6 +1,7 @@
 """Each container's own command, environment and probes, as local processes."""
 
 import argparse
+import asyncio
 import dataclasses
 import functools
 import json
@@ -13,6 +14,7 @@ import pytest
 from duplexfleet.client import connect
 from duplexfleet.errors import FleetError
 from duplexfleet.process.settings import PlaneSettings, variable_name
+from duplexfleet_bench.webrtc.client import webrtc_call
 from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_ops.cli import flags
 from duplexfleet_ops.launch import kinds
@@ -21,14 +23,17 @@ from duplexfleet_workers.runtime.settings import WorkerSettings
 from tests.e2e.deploy.containers import (
     DEPLOYMENTS,
     DOTENV,
+    HOST_ADDRESS,
     TOKEN,
+    WEBRTC_DOTENV,
     compose_config,
     containers,
     image,
 )
 from tests.e2e.deploy.local import LocalContainer, running, without_weights
+from tests.support.echoing_voice import ECHOING
 from tests.support.processes import free_port
-from tests.support.waiting import eventually, until
+from tests.support.waiting import PATIENCE_S, eventually, until
 from tests.support.wire import dial, spoken
 
 KINDS = {"lockstep", "video", "vision", "voice"}
@@ -152,6 +157,39 @@ async def test_draining_pods_are_alive_but_not_ready_and_finish_their_calls(smal
         assert all(map(json.loads, pod.process.log.splitlines()))
 
 
+@pytest.mark.parametrize("deployment", DEPLOYMENTS)
+def test_only_with_webrtc_is_a_port_public_and_the_gateway_announces_it(deployment, monkeypatch):
+    assert not any(each.public_ports for each in containers(deployment).values())
+    gateway = containers(deployment, with_webrtc=True)["gateway"]
+    for variable, value in gateway.environment.items():
+        monkeypatch.setenv(variable, value)
+    settings = GatewaySettings.load({})
+    port = settings.webrtc_port
+    assert gateway.public_ports == {(port, port, "udp"), (port, port, "tcp")}
+    assert settings.webrtc_address == HOST_ADDRESS
+
+
+async def test_a_draining_gateway_finishes_its_webrtc_call(tmp_path):
+    described = containers("cpu", with_webrtc=True)
+    stand_in = described["voice"].environment | {"DUPLEXFLEET_ADAPTER": ECHOING[-1]}
+    chosen = {name: described[name] for name in ("redis", "gateway")}
+    chosen["voice"] = dataclasses.replace(described["voice"], environment=stand_in)
+    with running(chosen, tmp_path) as fleet:
+        gateway = fleet["gateway"]
+        async with asyncio.timeout(PATIENCE_S), webrtc_call(url_of(fleet), "voice", TOKEN) as call:
+            await call.until("session.created")
+            gateway.process.signal(signal.SIGTERM)
+            await eventually(lambda: not gateway.passes("readiness"))
+            content = [{"type": "input_text", "text": "still served"}]
+            call.send(
+                "response.create",
+                response={"input": [{"type": "message", "role": "user", "content": content}]},
+            )
+            await call.until("output_audio_buffer.stopped")
+            assert call.heard
+        assert await asyncio.to_thread(gateway.process.wait) == 0
+
+
 async def test_a_key_and_a_call_outlast_a_crash_of_redis(small_fleet):
     redis, gateway = small_fleet["redis"], small_fleet["gateway"]
 
@@ -194,8 +232,8 @@ def test_a_gateway_whose_token_is_empty_does_not_start(tmp_path):
     assert "DUPLEXFLEET_AUTH_TOKEN is not valid" in gateway.log
 
 
-@pytest.mark.parametrize("variable", DOTENV)
-def test_compose_refuses_to_run_without_a_secret(variable):
-    result = compose_config(**DOTENV | {variable: ""})
+@pytest.mark.parametrize("variable", [*DOTENV, "DUPLEXFLEET_WEBRTC_ADDRESS"])
+def test_compose_refuses_to_run_without_a_secret_or_an_address_for_webrtc(variable):
+    result = compose_config(**WEBRTC_DOTENV | {variable: ""})
     assert result.returncode != 0
     assert ".env" in result.stderr

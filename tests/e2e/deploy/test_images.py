@@ -17,7 +17,7 @@ PACKAGES = "gateway", "ops", "shared", "workers"
 @pytest.mark.parametrize(
     ("target", "installed"),
     [
-        ("gateway", ['"/src[otel]"']),
+        ("gateway", ['"/src[otel,webrtc]"']),
         ("worker-cpu", ["torch", '"/src[$EXTRAS]"']),
         ("worker-cuda", ["torch", '"/src[$EXTRAS]"']),
         ("worker-mage", ["torch", '"/src[mage,otel]"']),

@@ -16,13 +16,19 @@ from duplexfleet_gateway.settings import GatewaySettings
 from duplexfleet_workers.sdk.plugins import installed_kinds
 from tests.e2e.deploy.containers import image
 from tests.e2e.deploy.gateway_api import route_schema
-from tests.e2e.deploy.manifests import OVERLAYS, render, render_edited, scaling_queries
+from tests.e2e.deploy.manifests import (
+    OVERLAYS,
+    WITH_CLUSTER,
+    WITH_INGRESS,
+    WITH_WEBRTC,
+    render,
+    render_edited,
+    scaling_queries,
+)
 
 KUBERNETES_VERSIONS = "1.30", "1.37"  # The oldest that has preStop's sleep, and the newest.
 KINDS = set(installed_kinds()) - {"echo"}
 POOLS = {f"worker-{kind}" for kind in KINDS}
-WITH_INGRESS = "# components:", "components:"
-WITH_CLUSTER = WITH_INGRESS, ("components/ingress", "components/redis-cluster")
 
 
 @pytest.fixture(params=OVERLAYS)
@@ -43,6 +49,7 @@ def validate(resource):
 def test_every_resource_fits_its_schema():
     resources = [resource for overlay in OVERLAYS for resource in render(overlay)]
     resources += render_edited("cpu", WITH_INGRESS) + render_edited("cpu", *WITH_CLUSTER)
+    resources += render_edited("cpu", *WITH_WEBRTC)
     for resource in {repr(resource): resource for resource in resources}.values():
         validate(resource)
 
@@ -222,6 +229,28 @@ def test_the_cluster_component_leads_every_process_to_a_cluster_and_drops_the_on
     assert to_cluster == {"to": [{"namespaceSelector": namespace}], "ports": [{"port": port}]}
     assert {each["port"] for each in to_dns["ports"]} == {53}
     assert manifests.of("ScaledObject") == usual.of("ScaledObject")
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_webrtc_component_lets_anyone_reach_the_gateways_media_ports_and_no_more(overlay):
+    manifests, usual = render_edited(overlay, *WITH_WEBRTC), render(overlay)
+    changed = {(r["kind"], r["metadata"]["name"]) for r in manifests if r not in usual}
+    assert changed == {
+        ("Namespace", "duplexfleet"),
+        ("Deployment", "gateway"),
+        ("NetworkPolicy", "media"),
+    }
+    test_pods_are_confined(manifests)
+    (namespace,) = manifests.of("Namespace")
+    assert namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "privileged"
+
+    ports = manifests.pods["gateway"]["spec"]["containers"][0]["ports"]
+    media = [
+        {"port": p["containerPort"], "protocol": p["protocol"]} for p in ports if "hostPort" in p
+    ]
+    policy = manifests.named("NetworkPolicy", "media")["spec"]
+    assert manifests.selected_by(policy["podSelector"]) == {"gateway"}
+    assert (policy["policyTypes"], policy["ingress"]) == (["Ingress"], [{"ports": media}])
 
 
 def paths_of(routes):

@@ -59,7 +59,8 @@ NOT_RUN = {
     ("benchmarks", "--target peer"): "It needs llama.cpp's server, which takes minutes to compile",
     ("deploy", "docker build --target gateway"): "It needs Docker",
     ("deploy", "TORCH_INDEX"): "It needs Docker, and a GPU build of torch",
-    ("deploy", "docker compose up"): "It needs Docker",
+    ("deploy", "docker compose up --build"): "It needs Docker",
+    ("deploy", "COMPOSE_FILE"): "It needs Docker",
     ("deploy", "kubectl apply -k"): "It needs a cluster",
 }
 GATEWAY = "127.0.0.1:8090"
