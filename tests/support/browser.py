@@ -13,8 +13,10 @@ from tests.support.waiting import PATIENCE_S, eventually
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"
 _OFFLINE = "--disable-background-networking", "--disable-component-update", "--disable-sync"
+_LOOPBACK = "--allow-loopback-in-peer-connection"  # A test's gateway listens on nothing else.
 # Records what the page plays, stops and captures. `seams` counts the pieces of audio that arrived
-# in time, and yet were not scheduled for the sample where the previous piece ends.
+# in time, and yet were not scheduled for the sample where the previous piece ends. Of
+# WebRTC it keeps the latest `peer`, and all that was `received` on a data channel.
 _MEDIA_SPY = """
 window.heard = { pieces: 0, peak: 0, seams: 0, stopped: 0 };
 const { start, stop } = AudioBufferSourceNode.prototype;
@@ -39,6 +41,14 @@ if (getUserMedia) navigator.mediaDevices.getUserMedia = async (constraints) => {
 AudioBufferSourceNode.prototype.stop = function () {
   [heard.stopped, endsAt] = [heard.stopped + 1, 0];
   return stop.call(this);
+};
+const { createDataChannel } = RTCPeerConnection.prototype;
+window.received = [];
+RTCPeerConnection.prototype.createDataChannel = function (label) {
+  window.peer = this;
+  const channel = createDataChannel.call(this, label);
+  channel.addEventListener("message", ({ data }) => received.push(data));
+  return channel;
 };
 """
 # Lists the visible text whose contrast is under 4.5:1, and the controls that are under 40 px high.
@@ -90,16 +100,21 @@ def camera(path, pictures):
     return f"--use-file-for-fake-video-capture={path}"
 
 
-@contextlib.asynccontextmanager
-async def browsing(gateway, view, *flags, allows_devices=True, **options):
-    """The page at `view`. The test fails if it logs an error or asks another host for anything."""
+def browsing(gateway, view, *flags, **options):
+    """The playground at `view`."""
     origin = gateway.url.replace("ws", "http")
+    return visiting(f"{origin}/#{view}", [origin], *flags, **options)
+
+
+@contextlib.asynccontextmanager
+async def visiting(url, origins, *flags, allows_devices=True, **options):
+    """The page at `url`. The test fails if it logs an error or asks another origin for anything."""
     permission = "--use-fake-ui-for-media-stream" if allows_devices else "--deny-permission-prompts"
     resolving = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     args = [*_OFFLINE, "--no-proxy-server", resolving, "--use-fake-device-for-media-stream"]
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
-            executable_path=find_chromium(), args=[*args, permission, *flags]
+            executable_path=find_chromium(), args=[*args, _LOOPBACK, permission, *flags]
         )
         try:
             page = await browser.new_page(**options)
@@ -107,9 +122,9 @@ async def browsing(gateway, view, *flags, allows_devices=True, **options):
             page.errors = errors = []
             page.on("console", lambda m: m.type == "error" and errors.append(m.text))
             page.on("pageerror", lambda error: errors.append(error.stack))
-            page.on("request", lambda r: _is_own(r.url, origin) or errors.append(r.url))
+            page.on("request", lambda r: _is_own(r.url, origins) or errors.append(r.url))
             await page.add_init_script(_MEDIA_SPY)
-            await page.goto(f"{origin}/#{view}")
+            await page.goto(url)
             try:
                 yield page
             except (AssertionError, TimeoutError) as failure:
@@ -172,5 +187,11 @@ async def holds(page, expression):
     await eventually(check)
 
 
-def _is_own(url, origin):
-    return url.removeprefix("blob:").startswith((origin, "data:"))
+async def track_statistic(page, name):
+    """One of the browser's own counts of the WebRTC audio that it has received and played."""
+    stats = await page.evaluate("async () => [...(await peer.getStats()).values()]")
+    return sum(each[name] for each in stats if each["type"] == "inbound-rtp")
+
+
+def _is_own(url, origins):
+    return url.removeprefix("blob:").startswith((*origins, "data:"))

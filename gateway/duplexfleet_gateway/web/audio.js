@@ -50,6 +50,7 @@ export class Microphone {
     const capture = new AudioWorkletNode(context, "capture", options);
     capture.port.onmessage = ({ data }) => this.onBlock(data);
     this.rateHz = context.sampleRate;
+    [this.track] = source.mediaStream.getAudioTracks();
     this.analyser = context.createAnalyser();
     source.connect(capture);
     source.connect(this.analyser);
@@ -97,6 +98,29 @@ export class Speaker {
   silence() {
     for (const source of this.#playing) source.stop();
     this.#endSample = 0;
+  }
+}
+
+/** Plays a WebRTC call's sound. The browser does the buffering, so nothing is queued here. */
+export class StreamSpeaker {
+  // An element plays it, since that is the sound which a browser's echo canceller knows of.
+  #element = new Audio();
+  #context = new AudioContext();
+  analyser = this.#context.createAnalyser();
+  nowMs = 0;
+  backlogMs = 0;
+
+  constructor(signal) {
+    this.#element.autoplay = true;
+    signal.addEventListener("abort", () => {
+      this.#element.srcObject = null;
+      this.#context.close();
+    });
+  }
+
+  playStream(stream) {
+    this.#element.srcObject = stream;
+    this.#context.createMediaStreamSource(stream).connect(this.analyser);
   }
 }
 

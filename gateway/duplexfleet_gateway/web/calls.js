@@ -55,10 +55,9 @@ export class Call {
   }
 
   /** Open the session whose state is the call's. Null if the call has ended instead. */
-  async connect(route, query = {}) {
-    const session = await this.openSession(route, { ...query, moves: 1 }).catch((problem) => {
-      this.end(problem);
-    });
+  async connect(route, query = {}, SessionType = Session) {
+    const opening = this.openSession(route, { ...query, moves: 1 }, SessionType);
+    const session = await opening.catch((problem) => this.end(problem));
     if (!session) return null;
     return session.on("state", ({ state, position, problem }) => {
       if (state === "closed") return this.end(problem ?? { code: "closed" });
@@ -68,10 +67,10 @@ export class Call {
   }
 
   /** Open a session that closes with the call. Unlike `connect`, this throws a refused key. */
-  async openSession(route, query) {
+  async openSession(route, query, SessionType = Session) {
     const secret = await access.secret();
     if (this.ending) return null;
-    const session = new Session(route, { query, secret });
+    const session = new SessionType(route, { query, secret });
     this.signal.addEventListener("abort", () => session.close());
     return session;
   }

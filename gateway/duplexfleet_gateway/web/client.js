@@ -12,7 +12,7 @@ const RETRY_MS = 500;
 const ACK_EVERY = 32;
 const MAX_UNCONFIRMED_CHARS = 16_000_000;
 const FINAL_CODES = ["invalid_resume_token", "invalid_session_resume", "session_resume_expired"];
-const LOST = { code: "connection_lost", message: "the connection was lost" };
+export const LOST = { code: "connection_lost", message: "the connection was lost" };
 
 /**
  * Listen to the server's events by their type, and to three of its own:
@@ -98,11 +98,9 @@ export class Session {
     if (event.type === "session.waiting") return this.#become("waiting", event);
     if (event.type === "session.resumed") return this.#resumed(event);
     if (event.server_event_seq) this.#note(event);
-    if (event.type === "error" || (event.type === "response.done" && event.error)) {
-      const { code, message = event.error } = typeof event.error === "object" ? event.error : event;
-      this.#problem = { code, message };
-      if (this.#state === "open") this.#emit("problem", this.#problem);
-    }
+    const problem = problemIn(event);
+    this.#problem = problem ?? this.#problem;
+    if (problem && this.#state === "open") this.#emit("problem", problem);
     this.#emit(event.type, event);
   }
 
@@ -194,6 +192,13 @@ export class Session {
   #emit(type, event) {
     for (const handler of this.#handlers.get(type) ?? []) handler(event);
   }
+}
+
+/** The {code, message} of an `error` in any route's form, or of a failed voice reply; else null. */
+export function problemIn(event) {
+  if (event.type !== "error" && !(event.type === "response.done" && event.error)) return null;
+  const { code, message = event.error } = typeof event.error === "object" ? event.error : event;
+  return { code, message };
 }
 
 /** The headers that show `key`, if there is one, to an HTTP route. */

@@ -45,9 +45,10 @@ export class LockstepCall {
     this.#microphone.onBlock = (pcm) => {
       if (loudness(pcm) > LOUD) this.#loudAt = performance.now();
       const event = appendEvent(pcm);
-      session.send(event);
+      if (!session.sendTrack) session.send(event);
       this.#transcriber?.send(event);
     };
+    session.sendTrack?.(this.#microphone.track);
     session
       .on("problem", (problem) => this.#studio.showFailure(problem))
       .on("response.output_audio.delta", ({ delta }) => this.#play(delta))

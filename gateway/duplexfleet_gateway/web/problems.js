@@ -24,11 +24,13 @@ const ENDINGS = {
   no_microphone: "there was no microphone",
   source_ended: "the camera or screen was withdrawn",
   unplayable: "the browser could not play it",
+  media_unreachable: "the media port could not be reached",
   // The gateway's.
   at_capacity: "the fleet was full",
   resource_exhausted: "the fleet was full",
   no_worker: "there was no worker",
   model_not_found: "there was no worker",
+  not_found: "the gateway does not serve it",
   model_not_allowed: "the key may not use the model",
   unauthorized: "the key was refused",
   too_many_sessions: "the key was at its limit",

@@ -3,7 +3,8 @@
 import { fromBase64 } from "./client.js";
 import { SpokenReply } from "./spoken.js";
 
-const MOVED = "cut off by a move";
+export const MOVED = "cut off by a move";
+export const NOTES = { incomplete: "reached its length limit", failed: "the reply failed" };
 
 /**
  * Owns the replies that are still being made or played. The page gives the model no tools, so a
@@ -80,12 +81,11 @@ export class Replies {
     reply.isDone = true;
     if (reply.cutMs !== null) return this.#truncate(reply);
     spoken.isWhole = status !== "failed";
-    if (status === "incomplete") this.#transcript.note(id, "reached its length limit");
     if (status === "failed") {
       this.#transcript.settle(id, spoken.wordsWithin(spoken.lengthMs));
       this.#transcript.add(id, "them");
-      this.#transcript.note(id, "the reply failed");
     }
+    if (status in NOTES) this.#transcript.note(id, NOTES[status]);
   }
 
   #truncate({ itemId, cutMs }) {

@@ -1,4 +1,4 @@
-// A view's settings: its model, and the voice and instructions if it has them. They outlast a reload.
+// A view's settings: its model, and any voice, instructions and transport. They outlast a reload.
 
 import { element, reconcile, setText } from "./dom.js";
 
@@ -17,7 +17,7 @@ export class Settings {
 
   constructor(root, parts, kinds) {
     [this.#root, this.#parts, this.#kinds] = [root, parts, kinds];
-    for (const name of ["model", "voice", "instructions"]) {
+    for (const name of ["model", "voice", "instructions", "transport"]) {
       const storedAs = `duplexfleet.${root.dataset.view}.${name}`;
       this.#chosen[name] = localStorage.getItem(storedAs);
       parts[name]?.addEventListener("input", () => {
@@ -27,6 +27,7 @@ export class Settings {
       });
     }
     if (parts.instructions) parts.instructions.value = this.#chosen.instructions ?? "";
+    if (parts.transport && this.#chosen.transport) parts.transport.value = this.#chosen.transport;
   }
 
   /** A kind with no worker stands for its model: a pool may scale from zero. */

@@ -2,6 +2,7 @@
 
 import { setText } from "./dom.js";
 import { SILENCE_MS, appendEvent, inputSettings, openMicrophone, showHeard } from "./hearing.js";
+import { PacedReplies } from "./paced.js";
 import { explainEnding } from "./problems.js";
 import { Replies } from "./replies.js";
 
@@ -46,20 +47,25 @@ export class VoiceCall {
   }
 
   settings(voice, instructions) {
-    const audio = { input: inputSettings(this.#microphone), output: { voice: voice || undefined } };
+    const audio = { input: inputSettings(null), output: { voice: voice || undefined } };
     return { type: "realtime", instructions, audio };
   }
 
   run(session, transcript) {
     const { signal } = this.#call;
-    const replies = new Replies(session, this.#speaker, transcript, () => this.#onAudio());
+    const onAudio = () => this.#onAudio();
+    const replies = session.sendTrack
+      ? new PacedReplies(session, transcript, onAudio)
+      : new Replies(session, this.#speaker, transcript, onAudio);
     this.#session = session;
     if (this.#microphone) this.#listen();
     showHeard(session, transcript);
     session
       .on("input_audio_buffer.speech_started", () => replies.cut("interrupted"))
       .on("input_audio_buffer.speech_stopped", ({ audio_end_ms }) => {
-        const at = performance.now() - (this.#sentMs - audio_end_ms) - SILENCE_MS;
+        // Over WebRTC the browser sends the sound, so the page cannot tell how late this event is.
+        const lateMs = session.sendTrack ? 0 : this.#sentMs - audio_end_ms;
+        const at = performance.now() - lateMs - SILENCE_MS;
         this.#asked = { at, span: "end of speech to first audio" };
       })
       .on("conversation.item.added", ({ item }) => this.#onItemAdded(item.id))
@@ -76,6 +82,7 @@ export class VoiceCall {
     });
     this.#studio.composer.sendWith((typed) => {
       replies.cut("interrupted");
+      if (session.sendTrack) session.send({ type: "output_audio_buffer.clear" });
       this.#sendTyped(typed, transcript);
     });
   }
@@ -89,6 +96,7 @@ export class VoiceCall {
   /** The microphone may be newer than the call's settings, so its rate is declared first. */
   #listen() {
     const microphone = this.#microphone;
+    if (this.#session.sendTrack) return this.#session.sendTrack(microphone.track);
     const session = { type: "realtime", audio: { input: inputSettings(microphone) } };
     this.#session.send({ type: "session.update", session });
     microphone.onBlock = (pcm) => {
