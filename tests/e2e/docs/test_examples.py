@@ -252,7 +252,7 @@ def columns(heading):
     return set(re.split(r"  +", heading.strip()))
 
 
-@runs(("operations", "duplexfleet tail"), ("operations", "duplexfleet replay"))
+@runs(("troubleshooting", "duplexfleet tail"), ("troubleshooting", "duplexfleet replay"))
 async def test_looking_into_a_bad_call(example, live, reader):
     async with call(live.gateway, "/v1/realtime", model="voice") as wire:
         name = (await wire.receive())["session"]["id"]
