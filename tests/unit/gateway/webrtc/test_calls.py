@@ -92,6 +92,18 @@ async def test_closing_lets_the_last_events_leave_first():
         assert transport.ending == "gateway_closed"
 
 
+async def test_closing_waits_for_a_channel_that_is_about_to_open_and_only_early_events_are_kept():
+    call = WebRtcCall()
+    async with media_server() as server, server.connection(await call.offer()) as transport:
+        for number in range(4):
+            await transport.send(event("early", number=number, text="x" * 100_000))
+        await call.peer.setRemoteDescription(RTCSessionDescription(transport.answer_sdp, "answer"))
+        await transport.wait_connected()
+        await transport.close(1000, "")
+        assert [each["number"] for each in call.events] == [0, 1]
+    await call.close()
+
+
 async def test_closing_does_not_wait_for_a_client_that_never_got_the_answer():
     call = WebRtcCall()
     async with media_server() as server, server.connection(await call.offer()) as transport:
