@@ -73,13 +73,16 @@ class Playout:
 
     It owns all audio that is not yet heard. Each method returns effects, in order: events for the
     dialect, and the truncations that make the worker's history agree with what the caller heard.
-    Its owner calls `advance` at `due_at`.
+    Its owner calls `advance` at `due_at`, and keeps `has_unsent_audio` up to date.
 
     Audio that is not yet heard is part of the checkpoint, so another gateway goes on from the chunk
     at which the caller stopped hearing.
     """
 
     def __init__(self, terms: PlayoutTerms) -> None:
+        # While the client has yet to take the last chunks, the answer waits. Otherwise it would
+        # count as heard, and reach the client in a burst that no interruption could take back.
+        self.has_unsent_audio = False
         self._terms = terms
         self._state = _PlayoutState()
         self._frame_bytes = terms.format.rate_hz * FRAME_MS // 1000 * terms.format.frame_bytes
@@ -136,6 +139,8 @@ class Playout:
         while self._sent and self._sent[0][1] <= now:
             self._sent.popleft()
         effects = self._end_played_responses()
+        if self.has_unsent_audio:
+            return effects
         while self._queued and self._plays_until - self._terms.lead_s <= now:
             chunk = self._pop_queued()
             if not (response := self._state.responses[chunk.index]).has_started:

@@ -161,8 +161,7 @@ class Relay:
     async def _play(self, playout: Playout) -> NoReturn:
         loop = asyncio.get_running_loop()
         while True:
-            # A client that does not read is sent no more audio, which would only pile up.
-            while not self._state.has_room_for_replies:
+            while playout.has_unsent_audio:
                 await self._connection.wait_for_next_send()
             self._apply_playout(playout.advance(monotonic()))
             self._playout_wakes_at = playout.due_at

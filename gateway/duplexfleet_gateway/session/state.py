@@ -11,7 +11,7 @@ from duplexfleet.errors import SERVER_FAULTS, Code, FleetError
 from duplexfleet.events import Closed, Error, Finish, Input, Output, ResponseEnded, TruncateItem
 from duplexfleet.limits import KIB
 from duplexfleet_gateway.dialects.base import Dialect, DirectReply
-from duplexfleet_gateway.dialects.playout import PlayoutCommand
+from duplexfleet_gateway.dialects.playout import AudioDue, PlayoutCommand
 from duplexfleet_gateway.session.playout import Effect, Playout
 from duplexfleet_gateway.session.progress import SessionProgress
 from duplexfleet_gateway.session.replay_buffer import ReplayBuffer, check_kept
@@ -84,6 +84,7 @@ class RelayState:
         self._max_message_bytes = max_message_bytes
         self._replay_buffer: ReplayBuffer | None = None  # Only a resumable session has one.
         self._unsent_bytes = 0
+        self._last_audio_frame = 0  # What `frames_sent` is once the playout's audio has been sent.
         # A client may send frames before the worker has opened its session. Protocols promise that
         # their greeting is the first message, so replies to those frames wait for it.
         self._is_greeted = False
@@ -144,6 +145,10 @@ class RelayState:
                 inputs.append(effect)
             else:
                 self.queue_frames(self._dialect.encode_playout(effect))
+            if isinstance(effect, AudioDue):
+                assert self.playout is not None
+                self._last_audio_frame = self.frames_sent + len(self.unsent)
+                self.playout.has_unsent_audio = bool(self.unsent)
         return inputs
 
     def queue_move(self, is_moving: bool) -> None:
@@ -173,6 +178,8 @@ class RelayState:
     def on_sent(self) -> None:
         self.frames_sent += 1
         self._unsent_bytes -= len(self.unsent.popleft())
+        if self.playout is not None and self.frames_sent == self._last_audio_frame:
+            self.playout.has_unsent_audio = False
 
     def close_frame(self, admitted: bool) -> tuple[int, str]:
         error = self.closed.error if self.closed else None
