@@ -11,7 +11,7 @@ from fastapi import Request
 from duplexfleet.errors import Code, FleetError, MissingExtraError
 from duplexfleet.plane.fleet import Caller
 from duplexfleet.plane.session import FleetSession
-from duplexfleet.process.tasks import first_of
+from duplexfleet.process.tasks import first_of, running
 from duplexfleet_gateway.dialects.base import Dialect
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.session.newcomers import too_many_newcomers
@@ -25,6 +25,7 @@ OFFER_ERRORS = (
     *(Code.MODEL_NOT_ALLOWED, Code.MODEL_NOT_FOUND, Code.NOT_FOUND),
     *(Code.TOO_MANY_SESSIONS, Code.RATE_LIMITED),
     *(Code.AT_CAPACITY, Code.NO_WORKER, Code.SHUTTING_DOWN),
+    *(Code.UNKNOWN_VOICE, Code.MODEL_ERROR, Code.WORKER_LOST),
 )
 
 
@@ -51,7 +52,7 @@ async def answer_offer(
     dialect: Dialect,
     takes_sidebands: bool = False,
 ) -> Answer:
-    """Return once the call is admitted, which may take a wait in line. Raise its refusal."""
+    """Return once a worker has opened the call, perhaps after a wait in line. Raise a refusal."""
     if media is None:
         message = f"this gateway does not serve WebRTC: {MissingExtraError('webrtc')}"
         raise FleetError(Code.NOT_FOUND, message)
@@ -128,9 +129,10 @@ class _Call:
                         # This comes first, so that the call's id works as soon as it is known.
                         if self._takes_sidebands:
                             await stack.enter_async_context(shared.open_to_sidebands(session))
-                        self._outcome = Answer(CALL_ID_PREFIX + session.id, transport.answer_sdp)
-                        self._has_outcome.set()
-                        yield
+                        async with running(self._answer_once_open(session, transport.answer_sdp)):
+                            yield
+                    if not self._has_outcome.is_set() and (error := session.status.error):
+                        self._outcome = FleetError(error.code, error.message, error.field)
 
                 refusal = await gateway.serve(
                     shared,
@@ -142,6 +144,12 @@ class _Call:
                 )
         if refusal is not None:
             raise refusal
+
+    async def _answer_once_open(self, session: FleetSession, answer_sdp: str) -> None:
+        """A worker may refuse the settings, and only the HTTP reply could tell the client why."""
+        await session.is_opened.wait()
+        self._outcome = Answer(CALL_ID_PREFIX + session.id, answer_sdp)
+        self._has_outcome.set()
 
 
 class _NoInputYet:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Self
 
 from duplexfleet.errors import Code, FleetError
-from duplexfleet.events import AnySetup, Closed, Dropped, Error, Input, Open, Output
+from duplexfleet.events import AnySetup, Closed, Dropped, Error, Input, Open, Opened, Output
 from duplexfleet.plane.admission.admit import (
     RecordingTerms,
     SessionRequest,
@@ -100,6 +100,7 @@ class FleetSession:
         self.id = channel.lease.session_id
         self.record = channel.lease.record
         self.status = channel.status
+        self.is_opened = asyncio.Event()  # It is set as `receive` returns the worker's `Opened`.
         self._store_turn = functools.partial(store_turn, link.control, self.id)
         # It is told of each input here. Whoever passes outputs on to a client tells it of those.
         self.turns = TurnReporter(self._store_turn)
@@ -151,9 +152,13 @@ class FleetSession:
         """Return the next event, `Opened` first. One that only a newer version knows is skipped."""
         while True:
             try:
-                return await self._channel.receive()
+                event = await self._channel.receive()
             except EnvelopeError as error:
                 log.warning("session %s: skipped an output: %s", self.id, error)
+                continue
+            if type(event) is Opened:
+                self.is_opened.set()
+            return event
 
     def acknowledge(self) -> None:
         """Call this after `Closed`. The worker frees its slot once it knows that all was read."""

@@ -118,6 +118,14 @@ async def test_a_bad_request_is_told_why(gateway, request_, status, words):
     assert words in response.json()["error"]["message"]
 
 
+async def test_a_workers_refusal_is_the_reply_to_the_offer(gateway):
+    async with http_client(gateway) as http, unconnected_call() as (_, offer):
+        form = {"sdp": (None, offer), "session": (None, '{"audio":{"output":{"voice":"nobody"}}}')}
+        response = await http.post("/v1/realtime/calls?model=lockstep", files=form)
+    Document(gateway).check(response)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "unknown_voice")
+
+
 async def test_keys_secrets_and_limits_hold_and_any_page_may_call(fleet):
     fleet.worker(*RECITING)
     key, gateway = await new_key(fleet, "acme", max_sessions=1), fleet.gateway()

@@ -79,6 +79,7 @@ async def test_the_session_limits_what_its_browser_sends_and_sees(gateway):
     ("session", "status", "words"),
     [
         ({"model": "nobody"}, 404, "nobody"),
+        ({"audio": {"output": {"voice": "nobody"}}}, 400, "the voices are"),
         ({"audio": {"format": {"type": "audio/pcmu"}}}, 400, "session.audio.format"),
         ({"client": {"data_channel": {"allowed_client_events": "none"}}}, 400, "must be an array"),
     ],
