@@ -73,13 +73,23 @@ class PhoneCall:
         for key in keys:
             await self._send("dtmf", {"track": "inbound_track", "digit": key})
 
+    async def say_at_once(self, mu_law):
+        """Stands for a long speech, and returns once the gateway has read all of it."""
+        for at in range(0, len(mu_law), FRAME_BYTES):
+            payload = base64.b64encode(mu_law[at : at + FRAME_BYTES]).decode()
+            await self._send("media", {"track": "inbound", "payload": payload})
+        await (await self._socket.ping())
+
     async def hear(self, size_bytes):
         await eventually(lambda: len(self.heard) >= size_bytes)
 
-    async def hang_up(self):
+    async def hang_up(self, closes_cleanly=True):
         self.has_ended = True
         await self._send("stop", {"accountSid": "AC1", "callSid": self.id})
-        await self._socket.close()
+        if closes_cleanly:
+            await self._socket.close()
+        else:
+            self._socket.transport.write_eof()
 
     async def run(self, url):
         while not self.has_ended:

@@ -92,6 +92,8 @@ class Dialect(ABC):
     playout_terms: PlayoutTerms | None = None
     # Whether a client that resumes says how many frames it has, and is sent those that it missed.
     counts_frames: ClassVar[bool] = True
+    # Whether what a client sends while it waits in line is decoded after its admission, or dropped.
+    keeps_input_in_line: ClassVar[bool] = True
 
     _state: Struct
 

@@ -103,9 +103,14 @@ class AdmissionWaiter:
         """This does nothing for a client that is admitted at once."""
         await self._position_changed.wait()
         self._newcomer.on_in_line()
-        await first_of(
-            self._report_position(), self._connection.reader.read_ahead(), self._refuse_on_drain()
-        )
+        await first_of(self._report_position(), self._read_input(), self._refuse_on_drain())
+
+    async def _read_input(self) -> NoReturn:
+        if self._connection.dialect.keeps_input_in_line:
+            await self._connection.reader.read_ahead()
+        while True:
+            await self._connection.transport.receive()
+            self._newcomer.on_input_dropped()
 
     async def _report_position(self) -> NoReturn:
         connection = self._connection

@@ -162,6 +162,12 @@ class Newcomer:
             raise too_many_newcomers()
         self._control.resume_input()
 
+    def on_input_dropped(self) -> None:
+        """What the client has sent so far takes no room any more."""
+        if self._stage is not None:
+            self._stage.add_bytes(self.key_id, -self.size_bytes)
+        self.size_bytes = 0
+
     def on_admitted(self) -> None:
         self._is_admitted = True
         self._leave()

@@ -109,6 +109,23 @@ async def test_a_call_counts_towards_its_key_and_one_too_many_gets_an_apology(fl
         await first.hang_up()
 
 
+async def test_what_a_caller_says_in_line_is_dropped(fleet, prompts):
+    fleet.worker(*RECITING)
+    limits = "--max-sessions", 1, "--max-waiting", 1, "--max-message-rate", 200
+    gateway = fleet.gateway(*carrier.FLAGS, *limits, "--phone-greeting", "Hi")
+    async with phone_call(gateway) as first:
+        await first.hear(1)
+        async with phone_call(gateway) as second:
+            await eventually(lambda: fleet.keys("line*"))
+            await second.say_at_once(LOUD * 14 + carrier.SILENCE * 8000)
+            await first.hang_up()
+            await second.hear(1)
+            await second.press("1#")
+            await eventually(lambda: "1#" in prompts[-1][1][-1][1])
+            assert all("pressed" in text for role, text in prompts[-1][1] if role == "user")
+            await second.hang_up()
+
+
 async def test_a_call_passes_to_another_gateway_in_a_drain(fleet_on_each, prompts):
     fleet_on_each.worker(*RECITING)
     old, new = (fleet_on_each.gateway(*carrier.FLAGS) for _ in range(2))

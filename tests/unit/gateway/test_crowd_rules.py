@@ -158,3 +158,13 @@ def test_first_frames_that_wait_for_redis_are_bounded_too():
         send_first_frame()
         with pytest.raises(FleetError, match="try again"):
             send_first_frame()
+
+
+def test_input_that_is_dropped_in_line_takes_no_room():
+    newcomers, socket = Newcomers(max_count=8, max_frame_bytes=6 * MIB), Socket()
+    with newcomers.arrival(socket) as newcomer:
+        newcomer.on_in_line()
+        for _ in range(30):
+            socket.on_input(MIB)
+            newcomer.on_input_dropped()
+        assert not socket.is_paused

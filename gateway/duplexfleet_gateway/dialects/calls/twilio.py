@@ -80,6 +80,7 @@ class TwilioDialect(Dialect):
     name = "twilio"
     max_message_bytes = MAX_MESSAGE_BYTES
     counts_frames = False
+    keeps_input_in_line = False
 
     def __init__(self, start: StreamStart, model: str, is_lockstep: bool, settings: Value) -> None:
         """`settings` is a session object of OpenAI's, which may also have a `greeting`."""
@@ -101,7 +102,7 @@ class TwilioDialect(Dialect):
 
     def decode(self, frame: Frame) -> Iterable[_Input]:
         match (message := _message_in(frame))["event"].raw:
-            # What the caller said while in line is left out, or it would all be heard at once.
+            # What the caller says before then is left out, or it would all be heard at once.
             case "media" if self._state.is_open:
                 return self._on_audio(message["media"]["payload"].audio())
             case "mark":
