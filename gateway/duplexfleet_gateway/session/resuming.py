@@ -126,7 +126,9 @@ class Resumable:
             error = await first_of(*work, self._wait_until_draining())
         except ClientGoneError:
             # A client that closes properly has hung up. Any other has lost its connection.
-            status.closes_session_on_exit = await connection.transport.closed_cleanly()
+            # One that has finished can resume only for the frames that it missed, if it counts.
+            is_over = self._state.has_client_finished and not connection.dialect.counts_frames
+            status.closes_session_on_exit = is_over or await connection.transport.closed_cleanly()
             await self._store_for_next_gateway()
             raise
         if error is None or self._state.closed is not None:

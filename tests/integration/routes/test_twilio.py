@@ -126,6 +126,17 @@ async def test_what_a_caller_says_in_line_is_dropped(fleet, prompts):
             await second.hang_up()
 
 
+async def test_a_call_that_twilio_has_stopped_is_not_held_however_its_socket_ends(fleet):
+    fleet.worker(*RECITING)
+    gateway = fleet.gateway(*carrier.FLAGS, "--resume-hold", 60)
+    async with phone_call(gateway, greeting="Hi") as call:
+        await call.hear(1)
+        await call.hang_up(closes_cleanly=False)
+    await eventually(lambda: not fleet.sessions())
+    async with connect(fleet.settings) as plane:
+        assert [session.error for session in await plane.sessions.all()] == [None]
+
+
 async def test_a_call_passes_to_another_gateway_in_a_drain(fleet_on_each, prompts):
     fleet_on_each.worker(*RECITING)
     old, new = (fleet_on_each.gateway(*carrier.FLAGS) for _ in range(2))
