@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -124,6 +125,40 @@ async def test_what_a_caller_says_in_line_is_dropped(fleet, prompts):
             await eventually(lambda: "1#" in prompts[-1][1][-1][1])
             assert all("pressed" in text for role, text in prompts[-1][1] if role == "user")
             await second.hang_up()
+
+
+def following(response, earlier_ms):
+    """The URL that Twilio asks next, as if the stream had lasted that much longer."""
+    url = ElementTree.fromstring(response.content).find("Redirect").text
+    return re.sub(r"(?<=&at=)\d+", lambda at: str(int(at[0]) - earlier_ms), url)
+
+
+def verbs_in(response):
+    return [verb.tag for verb in ElementTree.fromstring(response.content)]
+
+
+async def test_a_caller_whose_gateway_left_it_in_line_tries_again_but_not_for_ever(
+    gateway, module_fleet
+):
+    response = first = await ask(gateway, webhook_url(), FORM)
+    for is_connected in True, True, False:
+        response = await ask(gateway, following(response, 10_000), FORM)
+        assert ("Connect" in verbs_in(response)) == is_connected
+    assert verbs_in(await ask(gateway, following(first, 120_000), FORM)) == ["Say", "Hangup"]
+    forgetful = module_fleet.gateway(*carrier.FLAGS, "--retention", 0)
+    assert "Hangup" in verbs_in(await ask(forgetful, following(first, 10_000), FORM))
+
+
+async def test_a_kicked_call_gets_no_apology_while_its_worker_has_yet_to_leave(
+    gateway, module_fleet
+):
+    url = following(await ask(gateway, webhook_url(), FORM), 10_000)
+    key = module_fleet.key("session", re.search(r"session=(\w+)", url)[1])
+    record = {"closed_at": 1, "gateway_until": 0, "worker_until": 2**50, "error": "kicked"}
+    module_fleet.redis.client.hset(key, mapping=record)
+    response = await ask(gateway, url, FORM)
+    module_fleet.redis.client.delete(key)
+    assert verbs_in(response) == ["Hangup"]
 
 
 async def test_a_call_that_twilio_has_stopped_is_not_held_however_its_socket_ends(fleet):

@@ -34,6 +34,7 @@ _MAX_BODY_BYTES = 32 * KIB
 _SECRET_LIFE_S = 60
 _SHORT_STREAM_MS = 3000  # A stream that ends sooner than this has failed.
 _MAX_TRIES_TO_OPEN, _MAX_TRIES_TO_RESUME = 3, 30  # Each after a pause of one second.
+_MIN_RETENTION_S = 15  # Twilio has asked what to do next by then.
 _APOLOGY = "Sorry, we cannot take your call right now. Please try again later."
 _DELIBERATE_ENDINGS = None, Code.KICKED, Code.IDLE_TIMEOUT
 
@@ -82,13 +83,16 @@ async def answer(gateway: Gateway, request: Request) -> bytes:
         caller = await _caller(gateway)
         if session := await gateway.fleet.sessions.read(last.session_id):
             if not session.is_open or failures > _MAX_TRIES_TO_RESUME:
-                is_deliberate = session.state == "closed" and session.error in _DELIBERATE_ENDINGS
+                is_deliberate = session.closed_at_ms and session.error in _DELIBERATE_ENDINGS
                 return twiml.hang_up("" if is_deliberate else _APOLOGY)
             session_id, settings = session.id, {}
-        elif last.session_id and not 0 < failures < _MAX_TRIES_TO_OPEN:
-            log.info("a phone call got no session, and is hung up")
-            return twiml.hang_up(_APOLOGY)
         else:
+            if last.session_id:
+                failures = last.failures + 1
+                is_retried = has_failed or _was_in_line(gateway, now_ms - last.asked_at_ms)
+                if not is_retried or failures >= _MAX_TRIES_TO_OPEN:
+                    log.info("a phone call got no session, and is hung up")
+                    return twiml.hang_up(_APOLOGY)
             session_id = gateway.link.new_resume_token(TwilioDialect.name, caller.tenant).session
             settings = await _checked_settings(gateway, caller, given)
         secret, _ = await gateway.fleet.credentials.mint_secret(
@@ -103,6 +107,15 @@ async def answer(gateway: Gateway, request: Request) -> bytes:
     stream_url = f"ws{origin.removeprefix('http')}{STREAM_PATH}"
     parameters = {"secret": secret, "token": token}
     return twiml.connect(stream_url, parameters, next_url(session_id), pauses_first=has_failed)
+
+
+def _was_in_line(gateway: Gateway, stream_ms: int) -> bool:
+    """Whether a stream that has left no session lost its gateway while its caller waited in line.
+
+    With a very short `--retention`, it may as well have had a session that was kicked.
+    """
+    settings = gateway.settings
+    return stream_ms < 1000 * settings.max_wait_s and settings.retention_s >= _MIN_RETENTION_S
 
 
 async def _verified(gateway: Gateway, request: Request) -> tuple[str, dict[str, str]]:
