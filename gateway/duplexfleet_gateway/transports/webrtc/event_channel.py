@@ -12,6 +12,7 @@ from duplexfleet_gateway.transports.webrtc.aiortc_internals import SctpSession
 
 MAX_EARLY_BYTES = 256 * KIB
 _MAX_UNSENT_BYTES = 256 * KIB
+_RETRIEVED = "conversation.item.retrieved"
 
 
 class EventChannel:
@@ -51,6 +52,7 @@ class EventChannel:
 
     def send(self, event: str) -> None:
         """An event that is too large for the channel is replaced by an error that says so."""
+        event = _without_audio(event)
         if (size_bytes := len(event.encode())) > self._max_event_bytes:
             event = _too_large(size_bytes, self._max_event_bytes)
             size_bytes = len(event)
@@ -79,6 +81,19 @@ class EventChannel:
     def _on_message(self, message: str | bytes) -> None:
         # To the session, bytes mean audio. So a binary message is read as text too.
         self._on_event(message if isinstance(message, str) else message.decode(errors="replace"))
+
+
+def _without_audio(text: str) -> str:
+    """Leave the recording out of a retrieved item. A sideband has been sent it whole.
+
+    OpenAI's browser SDK retrieves every turn of the caller's, for its transcript. Four seconds of
+    audio would be over a browser's limit, and less would still hold up the events of the answer.
+    """
+    if _RETRIEVED not in text or (event := json.decode(text))["type"] != _RETRIEVED:
+        return text
+    for part in event["item"].get("content", ()):
+        part.pop("audio", None)
+    return json.encode_text(event)
 
 
 def _too_large(size_bytes: int, max_bytes: int) -> str:

@@ -75,6 +75,17 @@ async def test_an_event_that_is_too_large_becomes_an_error_and_the_call_goes_on(
         assert len((await call.until("fits"))["text"]) == 200_000
 
 
+async def test_a_retrieved_turn_comes_without_its_audio_however_long_it_is():
+    kind, part = "conversation.item.retrieved", {"type": "input_audio", "transcript": "Hello."}
+    async with media_server() as server, connected(server) as (call, transport):
+        await transport.send(event(kind, item={"content": [part | {"audio": "A" * 640_000}]}))
+        await transport.send(event(kind, item={"type": "function_call"}))
+        await transport.send(event("other", text=kind))
+        assert (await call.receive())["item"] == {"content": [part]}
+        assert (await call.receive())["item"] == {"type": "function_call"}
+        assert (await call.receive())["text"] == kind
+
+
 async def test_a_binary_message_is_never_taken_for_audio():
     async with media_server() as server, connected(server) as (call, transport):
         call.channel.send(b"{\xff}")
