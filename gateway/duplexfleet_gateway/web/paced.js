@@ -7,12 +7,13 @@ import { MOVED, NOTES } from "./replies.js";
  * were played, so it asks the model for what is left of a reply that has been cut.
  */
 export class PacedReplies {
+  #session;
   #transcript;
   #replies = new Map(); // By response id.
   #responseIds = new Map(); // By item id.
 
   constructor(session, transcript, onAudio) {
-    this.#transcript = transcript;
+    [this.#session, this.#transcript] = [session, transcript];
     const replies = this.#replies;
     session
       .on("response.created", ({ response: { id } }) => {
@@ -32,9 +33,7 @@ export class PacedReplies {
         replies.get(response_id).isOver = true;
       })
       .on("response.done", ({ response }) => this.#end(response))
-      .on("conversation.item.truncated", ({ item_id }) => {
-        session.send({ type: "conversation.item.retrieve", item_id });
-      })
+      .on("conversation.item.truncated", ({ item_id }) => this.#retrieve(item_id))
       .on("conversation.item.retrieved", ({ item }) => {
         const id = this.#responseIds.get(item.id);
         const heard = item.content.map(({ transcript }) => transcript).join("");
@@ -52,12 +51,19 @@ export class PacedReplies {
     }
   }
 
-  #end({ id, status }) {
+  #end({ id, status, output }) {
+    const reply = this.#replies.get(id);
     // Our own cancel, and the model's at the caller's speech, come after `cut`. Any other is a move.
-    if (status === "cancelled" && !this.#replies.get(id).why) this.cut(MOVED);
+    if (status === "cancelled" && !reply.why) return this.cut(MOVED);
+    // If all of its sound has been played, nothing is truncated. Its text may still be ahead.
+    if (status === "cancelled" && reply.hasSound) output.forEach((item) => this.#retrieve(item.id));
     if (!(status in NOTES)) return;
     this.#transcript.add(id, "them");
     this.#transcript.note(id, NOTES[status]);
-    this.#replies.get(id).isOver ||= status === "failed";
+    reply.isOver ||= status === "failed";
+  }
+
+  #retrieve(item_id) {
+    this.#session.send({ type: "conversation.item.retrieve", item_id });
   }
 }

@@ -18,7 +18,7 @@ from tests.support.browser import (
     visiting,
 )
 from tests.support.duplex import MIRROR
-from tests.support.echoing_voice import ECHOING, RECALL
+from tests.support.echoing_voice import ECHOING, HOLD, RECALL
 from tests.support.speech import silence
 from tests.support.waiting import eventually
 
@@ -55,10 +55,11 @@ async def test_a_call_is_heard_shown_and_interrupted(fleet, tmp_path):
         await expect(replies.nth(1)).to_have_text(heard)  # The model's own record agrees.
         await expect(part(page, "latency")).to_have_text(re.compile(r"\d+ ms"))
 
-        await enter(page, "Message", LONG)
-        await expect(replies.nth(2)).to_contain_text("w299")
+        # This reply's last word never gets its sound.
+        await enter(page, "Message", f"one {HOLD}")
+        await expect(replies.nth(2)).to_contain_text(HOLD)
         await page.get_by_role("button", name="Use microphone").click()
-        await expect(replies.nth(2)).not_to_contain_text("w299")
+        await expect(replies.nth(2)).not_to_contain_text(HOLD)
         await expect(replies.nth(2)).to_have_attribute("data-note", "interrupted")
         await expect(page.locator(".bubble.you").nth(3)).to_have_text(re.compile(r"\d+/\d+"))
         await part(page, "start").click()
