@@ -42,6 +42,7 @@ RUN_ELSEWHERE = {
     ("live", "from pipecat"): "e2e/clients/test_live.py::test_a_stock_client",
     ("live", "import openai"): "integration/routes/test_routes_live.py::test_the_manuals_example",
     ("playground", "new Session"): "e2e/playground/test_page.py::test_the_manuals_example_runs",
+    ("webrtc", "agents-realtime"): "e2e/clients/test_browser.py::test_the_browser_sdk_holds_a_call",
     ("operations", "redis-cli"): "e2e/operations/test_inspection.py::test_the_manuals_recipes_run",
     ("operations", "ACL SETUSER"): "e2e/operations/test_inspection.py::test_doctor_works_without",
     ("redis", "ACL SETUSER"): "e2e/fleet/test_redis_access.py::test_the_documented_acl_is_enough",
