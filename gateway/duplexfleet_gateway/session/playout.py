@@ -29,6 +29,7 @@ _STATE_PART, _CHUNK_PART = "playout", "audio-"  # Stored names. A chunk's ends i
 # Past this much unplayed audio the worker's output is not read, so an interruption is seen late.
 _MAX_QUEUED_S = 300
 _MAX_CATCH_UP_S = 0.2  # After a stall of the gateway, no more than this is sent in a burst.
+_MAX_ROUND_TRIP_S = 0.6  # An ack that takes longer than this is behind a backlog.
 _TIMER_SLACK_S = 0.002  # An event loop's timers count whole milliseconds, and may fire early.
 
 Effect = PlayoutEvent | TruncateItem
@@ -120,7 +121,8 @@ class Playout:
                 state.responses[index].is_open = False
             case events.SpeechStarted() if state.speech_interrupts:
                 # The worker has cancelled what it should. An aside that is yet to speak goes on.
-                effects += self._clear({chunk.index for chunk in self._unheard()})
+                speaking = {index for index, each in state.responses.items() if each.has_started}
+                effects += self._clear(speaking | {chunk.index for chunk in self._unheard()})
             case events.ItemDeleted(item_id) | events.ItemTruncated(item_id):
                 self._drop_item(item_id)
             case events.Opened(setup=Setup() as setup) | events.Configured(setup):
@@ -143,6 +145,8 @@ class Playout:
             return effects
         while self._queued and self._plays_until - self._terms.lead_s <= now:
             chunk = self._pop_queued()
+            if self._is_client_behind():
+                continue
             if not (response := self._state.responses[chunk.index]).has_started:
                 response.has_started = True
                 effects.append(PlayoutChanged(chunk.index, "started"))
@@ -195,6 +199,13 @@ class Playout:
         self._queued_bytes -= len(self._queued[0].data)
         return self._queued.popleft()
 
+    def _is_client_behind(self) -> bool:
+        """After a stall of the network, the delay would otherwise stay in the client's buffer."""
+        if (max_delay_s := self._terms.max_delay_s) is None:
+            return False
+        sent_s = sum(len(chunk.data) for chunk, _ in self._sent) / self._bytes_per_s
+        return sent_s > max_delay_s + _MAX_ROUND_TRIP_S
+
     def _unheard(self) -> Iterator[_Chunk]:
         return itertools.chain((chunk for chunk, _ in self._sent), self._queued)
 
@@ -223,7 +234,9 @@ class Playout:
                 response.is_cleared, response.remainder = True, b""
             else:
                 response.has_started = False
-            if response.item_id in heard_ms:
+            # If the model has fallen behind, the item's text still goes beyond its audio.
+            if response.item_ms:
+                heard_ms.setdefault(response.item_id, response.item_ms)
                 response.item_id = ""
         self._sent.clear()
         self._queued.clear()

@@ -116,6 +116,11 @@ def test_audio_that_was_on_its_way_at_a_clear_is_neither_played_nor_taken_for_he
     assert call.take(*answer(20, 2, "c")).sent == sound(100) + sound(20, 2)
 
 
+def test_speech_cuts_an_answer_whose_model_has_fallen_behind():
+    call = Call().take(*answer(100)).wait(1).take(SPEECH, ended()).wait(1)
+    assert call.others == [(1, "started"), (1, "cleared"), e.TruncateItem("a", 100)]
+
+
 def test_an_aside_is_cleared_but_has_no_item_to_cut():
     call = Call().take(*answer(1000, is_aside=True), SPEECH)
     assert call.others == [(1, "started"), (1, "cleared")]
@@ -144,6 +149,14 @@ def test_a_lockstep_models_delay_does_not_build_up_and_a_clear_does_not_mute_it(
     assert call.wait(0.42).sent.endswith(sound(80, 49))
     call.take(ClearPlayout(), e.Delta(1, e.Audio(sound(80, 99))))
     assert call.wait(0.1).sent.endswith(sound(80, 99))
+
+
+def test_a_lockstep_models_audio_is_not_added_to_a_backlog_at_the_client():
+    call = Call(replace(BY_MARKS, lead_s=0.1, max_delay_s=0.4)).take(e.ResponseStarted(1))
+    for _ in range(50):
+        call.take(e.Delta(1, e.Audio(sound(80)))).wait(0.08)
+    assert call.sent == sound(1040)
+    assert call.take(Heard(13), e.Delta(1, e.Audio(sound(80, 2)))).sent.endswith(sound(80, 2))
 
 
 def test_the_queue_is_bounded():
