@@ -3,7 +3,7 @@
 services:
   gateway:
     environment:
-      DUPLEXFLEET_WEBRTC_PORT: "8091" # The default, 9090, is Prometheus's on many hosts.
+      DUPLEXFLEET_WEBRTC_PORT: "8091"
       # A container knows only its own address, which no caller can reach.
       DUPLEXFLEET_WEBRTC_ADDRESS: ${DUPLEXFLEET_WEBRTC_ADDRESS:?put this machine's public IP address in .env}
     # On all of the host's addresses, since media is encrypted and cannot pass through the proxy.

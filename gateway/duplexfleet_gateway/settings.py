@@ -51,7 +51,7 @@ class GatewaySettings(TracingSettings, PlaneSettings, DecoderSettings):
         default=None,
         ge=0,
         le=65535,
-        description="UDP and TCP port of all WebRTC calls; by default --port plus 1000, if free",
+        description="UDP and TCP port of all WebRTC calls; by default --port plus 10000, if free",
     )
     webrtc_address: Annotated[str, AfterValidator(_check_announced)] = Field(
         default="",

@@ -8,7 +8,6 @@ spec:
       containers:
         - name: duplexfleet
           env:
-            # The default, 9090, is Prometheus's on many nodes.
             - {name: DUPLEXFLEET_WEBRTC_PORT, value: "8091"}
             - name: DUPLEXFLEET_WEBRTC_ADDRESS
               valueFrom:

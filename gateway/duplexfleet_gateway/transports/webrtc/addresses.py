@@ -74,7 +74,7 @@ def _parse_one(text: str) -> Announced:
     except ValueError:
         raise ValueError(
             f"{excerpt(text)} is not an IP address with an optional port, "
-            "as in 203.0.113.7, 203.0.113.7:9090 or [2001:db8::7]:9090"
+            "as in 203.0.113.7, 203.0.113.7:8091 or [2001:db8::7]:8091"
         ) from None
     if ip.is_unspecified or ip.is_multicast or "%" in host:
         raise ValueError(f"a client cannot connect to {excerpt(host)}")

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_PORT_OFFSET = 1000
+_DEFAULT_PORT_OFFSET = 10_000
 
 
 class MediaServer:

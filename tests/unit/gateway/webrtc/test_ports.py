@@ -232,7 +232,7 @@ async def test_a_reply_comes_from_the_address_that_the_client_wrote_to():
 
 async def test_the_default_port_is_opened_by_the_first_call_and_gives_way_if_it_is_taken(caplog):
     async with media_server(webrtc_port=0) as first:
-        async with media_server(port=first.port - 1000) as second:
+        async with media_server(port=first.port - 10_000) as second:
             assert second.port is None
             async with answered(second) as transport:
                 assert second.port != first.port
