@@ -22,6 +22,7 @@ from duplexfleet_gateway.dialects.playout import (
     PlayoutEvent,
     PlayoutTerms,
 )
+from duplexfleet_gateway.session.spare_delay import SpareDelay
 
 CHECKPOINT_VERSION = 1
 _STATE_PART, _CHUNK_PART = "playout", "audio-"  # Stored names. A chunk's ends in its number.
@@ -93,6 +94,7 @@ class Playout:
         self._sent: deque[tuple[_Chunk, float]] = deque()  # With when each will count as heard.
         self._plays_until = -math.inf  # When the client runs out of what it has been sent.
         self._stored_numbers: set[int] = set()
+        self._spare_delay = None if terms.max_delay_s is None else SpareDelay(terms.format)
 
     @property
     def has_room(self) -> bool:
@@ -164,8 +166,11 @@ class Playout:
             return [TruncateItem(item_id, response.item_ms)] if item_id else []
         data = response.remainder + data
         whole_bytes = len(data) - len(data) % self._frame_bytes
-        response.remainder = data[whole_bytes:]
-        self._queue(index, data[:whole_bytes], now)
+        frames, response.remainder = data[:whole_bytes], data[whole_bytes:]
+        if self._spare_delay is not None:
+            wait_s = max(self._plays_until - now, 0) + self._queued_bytes / self._bytes_per_s
+            frames = self._spare_delay.shorten(frames, wait_s, now)
+        self._queue(index, frames, now)
         return []
 
     def _flush(self, index: int, now: float) -> None:

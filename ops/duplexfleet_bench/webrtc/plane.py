@@ -60,8 +60,8 @@ async def _measure(
 ) -> _Round:
     few = settings.model_copy(update={"sessions": _WEBSOCKET_CALLS})
     alone = await measure(server, few)
+    freeze_heap()  # Among the calls, its collection would stall them all.
     async with mirror_calls(server.url, settings.sessions, speech) as calls:
-        freeze_heap()
         since = monotonic()
         cpu_s = await cpu_seconds({**server.pids, "generator": os.getpid()}, 0, settings.seconds)
         until = monotonic()

@@ -18,7 +18,7 @@ from duplexfleet_bench.webrtc.opus import CLOCK_HZ, PACKET_S, PACKET_TICKS, Hear
 
 _RATE_HZ = 4000  # Opus keeps the waveform of low frequencies, which also have most of the energy.
 _MAX_ROUND_TRIP_S = 10
-_MIN_CORRELATION = 0.6
+_MIN_CORRELATION = 0.5  # If a pause was shortened, only the larger part of a second matches.
 _IN_TIME_PERCENT = 90
 _SPEECH_S = 30  # It must not repeat itself within the longest round trip.
 

@@ -151,6 +151,25 @@ def test_a_lockstep_models_delay_does_not_build_up_and_a_clear_does_not_mute_it(
     assert call.wait(0.1).sent.endswith(sound(80, 99))
 
 
+@pytest.mark.parametrize(("stalls_again", "wait_ms"), [(False, 40), (True, 260)])
+def test_the_delay_from_a_stall_is_taken_out_of_pauses_unless_stalls_go_on(stalls_again, wait_ms):
+    call = Call(replace(BY_CLOCK, max_delay_s=0.4)).take(e.ResponseStarted(1))
+    word, pause = sound(80), sound(80, 0xFF)
+    for second in range(20):
+        frames = [e.Delta(1, e.Audio(data)) for data in [word] * 10 + [pause] * 2]
+        if second == 0 or stalls_again:
+            call.wait(0.26).take(*frames[:4]).wait(0.06)
+            del frames[:4]
+        for frame in frames:
+            call.take(frame).wait(0.08)
+    sent_before = len(call.sent)
+    call.wait(1)
+
+    unplayed_ms = (len(call.sent) - sent_before) / BYTES_PER_MS + 1000 * BY_CLOCK.lead_s
+    assert unplayed_ms == pytest.approx(wait_ms, abs=20)
+    assert call.sent.count(word) == 200
+
+
 def test_a_lockstep_models_audio_is_not_added_to_a_backlog_at_the_client():
     call = Call(replace(BY_MARKS, lead_s=0.1, max_delay_s=0.4)).take(e.ResponseStarted(1))
     for _ in range(50):
