@@ -23,6 +23,15 @@ class InProcessFleet(Fleet):
         return run_in_process(*args, *self.flags, **options)
 
 
+def environment_with(**variables):
+    """Within this block, Python code sees these variables too.
+
+    `mock.patch.dict` would empty and refill the C library's environment. That crashes the process
+    if another thread is reading it, as OpenSSL does for each connection.
+    """
+    return mock.patch.object(os, "environ", {**os.environ, **variables})
+
+
 def run_in_process(*args, cwd=ROOT, **environment):
     """Like `processes.run`, for a command that ends by itself and installs no signal handler.
 
@@ -42,7 +51,7 @@ def run_in_process(*args, cwd=ROOT, **environment):
 
     with (
         mock.patch.object(sys, "argv", argv),
-        mock.patch.dict(os.environ, environment),
+        environment_with(**environment),
         contextlib.chdir(cwd),
         contextlib.redirect_stdout(stdout),
         contextlib.redirect_stderr(stderr),

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import sys
 import types
-from unittest import mock
 
 import pytest
 
@@ -15,6 +13,7 @@ from duplexfleet_bench.vision_quality import command as vision_quality
 from tests.e2e.commands.leaky import DELAY_MS, LEAK_MIB
 from tests.support.duplex import MIRROR
 from tests.support.footage import circle, clip, plain, word
+from tests.support.in_process import environment_with
 from tests.support.processes import run
 
 
@@ -24,7 +23,7 @@ def fleet_in_this_process(in_process_fleet, monkeypatch):
 
     @contextlib.asynccontextmanager
     async def fleet_of(kind, slots):
-        with mock.patch.dict(os.environ, kind.settings.as_environment()):
+        with environment_with(**kind.settings.as_environment()):
             in_process_fleet.worker(kind.name, "--slots", slots)
         gateway = in_process_fleet.gateway()
         yield types.SimpleNamespace(url=gateway.url, models=list(gateway.models()))

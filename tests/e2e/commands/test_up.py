@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import os
 import signal
 import sys
 import types
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
@@ -17,7 +15,7 @@ from duplexfleet.client import connect
 from duplexfleet.errors import FleetError
 from duplexfleet.process.settings import RedisSettings
 from tests.support.footage import plain, saved
-from tests.support.in_process import run_in_process
+from tests.support.in_process import environment_with, run_in_process
 from tests.support.processes import DUPLEXFLEET, PROBE, Process
 from tests.support.tenants import outcome
 from tests.support.waiting import eventually, until
@@ -71,7 +69,7 @@ def test_the_commands_find_it_until_it_is_killed(tmp_path):
         assert [worker["pid"] for worker in json.loads(found.stdout)] == [worker_of(launcher).pid]
         assert "echo workers" in run_in_process("doctor", **same_user).stdout
         assert len(list((tmp_path / "run").iterdir())) == 1
-    with mock.patch.dict(os.environ, same_user):
+    with environment_with(**same_user):
         assert locate({}) == RedisSettings()
     assert list((tmp_path / "run").iterdir()) == []
 

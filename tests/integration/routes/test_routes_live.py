@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import re
-from unittest import mock
 
 import numpy as np
 import openai
@@ -18,6 +16,7 @@ from duplexfleet.plane.fleet import connect
 from tests.e2e.docs.pages import block
 from tests.support.duplex import likeness, mirrored, sweep
 from tests.support.duplex_mirror import LATE, SLOW, VOICES
+from tests.support.in_process import environment_with
 from tests.support.live import WORDS, LiveCaller, client_of, live_call, samples_of
 from tests.support.realtime import of
 from tests.support.waiting import eventually
@@ -180,7 +179,7 @@ async def test_the_manuals_example_runs(gateway, capsys):
     example = block("live", "import openai").text
     assert set(re.findall(r"://([^/\s\"']+)", example)) == {"127.0.0.1:8090"}
     example = example.replace("127.0.0.1:8090", gateway.url.removeprefix("ws://"))
-    with mock.patch.dict(os.environ, no_proxy="*"):
+    with environment_with(no_proxy="*"):
         await asyncio.to_thread(exec, example, {})
     assert capsys.readouterr().out.count("1920 samples") == 25
 
