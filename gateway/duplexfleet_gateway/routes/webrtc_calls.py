@@ -13,6 +13,7 @@ from duplexfleet.plane.fleet import Caller
 from duplexfleet.plane.session import FleetSession
 from duplexfleet.process.tasks import first_of, running
 from duplexfleet_gateway.dialects.base import Dialect
+from duplexfleet_gateway.dialects.fields import invalid
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.session.newcomers import too_many_newcomers
 from duplexfleet_gateway.session.sideband import CALL_ID_PREFIX, SharedTransport
@@ -56,6 +57,8 @@ async def answer_offer(
     if media is None:
         message = f"this gateway does not serve WebRTC: {MissingExtraError('webrtc')}"
         raise FleetError(Code.NOT_FOUND, message)
+    if "resume_token" in request.query_params:
+        raise invalid("resume_token", "left out, since a WebRTC call cannot resume a session")
     handshake = Handshake(request.scope["path"], request.query_params, request.headers)
     call = _Call(gateway, media, handshake, caller, offer_sdp, dialect, takes_sidebands)
     gateway.tasks.spawn(call.run)

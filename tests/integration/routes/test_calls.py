@@ -107,6 +107,7 @@ async def test_the_python_sdk_posts_both_forms(gateway):
         ({"files": {"session": (None, "{}")}}, 400, "sdp must be"),
         ({"files": {"sdp": (None, ""), "session": (None, '{"tools":3}')}}, 400, "session.tools"),
         ({"content": "", "params": {"model": "nobody"}}, 404, "nobody"),
+        ({"content": "", "params": {"resume_token": "any"}}, 400, "cannot resume"),
         ({"content": "x" * 200_000}, 413, "limit"),
     ],
 )
