@@ -71,6 +71,8 @@ class MirrorAdapter(Adapter):
                 if self.response:
                     self.response.end()
                 await self.prime()
+            case events.Cancel():
+                self.unanswered = audio.NO_SAMPLES
 
     async def finish(self):
         await self.primed.wait()
