@@ -24,21 +24,13 @@ class HeardPacket(NamedTuple):
     payload: bytes
 
 
-def encode(pcm: bytes, expected_loss_percent: int = 0) -> list[bytes]:
-    """Packets of 20 ms, from 16-bit mono PCM at 24 kHz.
-
-    If loss is expected, each packet also carries a coarse copy of the one before it, as a browser's
-    do once the other side has reported loss.
-    """
+def encode(pcm: bytes) -> list[bytes]:
+    """Packets of 20 ms, from 16-bit mono PCM at 24 kHz."""
     codec = av.CodecContext.create("libopus", "w")
     assert isinstance(codec, av.AudioCodecContext)
     codec.sample_rate, codec.layout, codec.format = CLOCK_HZ, "mono", "flt"
     codec.bit_rate = _BITS_PER_S
-    codec.options = {
-        "application": "voip",
-        "fec": str(int(expected_loss_percent > 0)),
-        "packet_loss": str(expected_loss_percent),
-    }
+    codec.options = {"application": "voip"}
     samples = audio.resample(audio.decode(pcm, PCM_24K), PCM_24K.rate_hz, CLOCK_HZ)
     if not len(samples):
         return []
