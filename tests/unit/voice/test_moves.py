@@ -84,8 +84,11 @@ async def test_a_move_at_any_wait_loses_no_word_and_a_reply_is_made_again(listen
     setup = {"reports_transcripts": True, "live_transcripts": True}
     undisturbed = await moved(model, script, **setup)
     assert (len(undisturbed.texts()), len(undisturbed.of(e.Error))) == (4, 0)
-    for seed in range(20):
-        output = await moved(model, script, seed, moves=15, waits=8 + seed, **setup)
+    # Where a move falls also depends on threads' timing, so go on until enough have hit a reply.
+    for seed in range(100):
+        if seed >= 20 and remade > 10:
+            break
+        output = await moved(model, script, seed, moves=15, waits=8 + seed % 20, **setup)
         assert output.texts() == undisturbed.texts()
         assert input_events(output) == input_events(undisturbed)
         assert conversation(output) == conversation(undisturbed)
