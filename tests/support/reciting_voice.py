@@ -19,7 +19,7 @@ WORD_S = 0.4
 AT_LENGTH = "Go on."  # With these instructions, a reply lasts until a slow test has cut it.
 _LEVEL_STEP = 0.05
 
-prompts = []  # Of every reply so far: its settings, and the role and text of each item.
+prompts = []  # Of every reply so far: its settings, each item's role and text, and `has_cut_reply`.
 
 
 def words_at(samples):
@@ -32,7 +32,8 @@ class _Recital(ReplyModel):
     id, audio, voices = "reciting", AUDIO, ("low", "high")
 
     async def reply(self, session, prompt, meter):
-        prompts.append((prompt.setup, [(item.role, text_of(item)) for item in prompt.items]))
+        items = [(item.role, text_of(item)) for item in prompt.items]
+        prompts.append((prompt.setup, items, prompt.has_cut_reply))
         times = 20 if prompt.setup.instructions == AT_LENGTH else 1
         for number, word in list(enumerate(WORDS, 1)) * times:
             yield Text(f"{word} ")

@@ -51,11 +51,11 @@ async def test_the_caller_is_greeted_and_an_interrupted_answer_is_cut_to_what_wa
         await eventually(lambda: call.buffered)  # Twilio has more, which the caller will not hear.
         call.say(LOUD)
         await eventually(lambda: len(prompts) == 2)
-        (_, [(_, request)]), (setup, history) = prompts
+        (_, [(_, request)], was_cut), (setup, history, is_cut) = prompts
         assert (setup.instructions, setup.voice) == ("Be brief.", "high")
         assert request.endswith("Hello & <welcome>")
         await eventually(lambda: call.clears == 1)
-        assert history[0] == ("assistant", "one two")
+        assert (history[0], was_cut, is_cut) == (("assistant", "one two"), False, True)
         assert words_at(audio.decode(bytes(call.heard), MU_LAW))[WORD_BYTES // 2 :: WORD_BYTES] == [
             "one",
             "two",
@@ -71,7 +71,7 @@ async def test_keys_reach_the_model_together(gateway, prompts, keys):
         await call.hear(1)
         await call.press(keys)
         await eventually(lambda: len(prompts) == 2)
-        setup, history = prompts[1]
+        setup, history, _ = prompts[1]
         assert setup.instructions == AT_LENGTH
         assert history[1:] == [("user", f"I pressed {keys} on my phone's keypad.")]
         await eventually(lambda: call.clears == 1)

@@ -1,8 +1,10 @@
 """The language stage on our own decoder, with SmolLM2's real weights."""
 
+import itertools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -167,6 +169,31 @@ async def test_calls_that_the_model_begins_are_taken_up_but_no_words_after_them(
     monkeypatch.setattr(local, "sampler", dictating)
     text, calls, _ = await reply(model, session, asking("Time?", 99, tools=TOOLS))
     assert (text, calls) == ("One moment.", [["get_time", "{}"]] * 2)
+
+
+async def test_a_model_that_imitates_cut_replies_is_made_to_end_its_sentence(model, session):
+    items = []
+    for country in "France", "Italy", "Spain", "Japan":
+        question = Message("", "user", f"What is the capital of {country}?")
+        items += [question, Message("", "assistant", "The capital")]
+    prompt = Prompt(Setup(instructions="Be brief."), items[:-1], 40)
+    fragment, _, _ = await reply(model, session, prompt)
+    assert fragment[-1].isalpha()
+    prompt = replace(prompt, has_cut_reply=True)
+    text, _, meter = await reply(model, session, prompt)
+    assert (text.startswith(f"{fragment} "), text[-1], meter.is_cut_short) == (True, ".", False)
+    assert "Tokyo" in text
+    assert (await reply(model, session, replace(prompt, is_aside=True)))[0] == fragment
+
+
+async def test_a_model_that_never_ends_its_sentence_may_stop_in_the_end(
+    model, session, monkeypatch
+):
+    (word,), stop = model.vocabulary.markup(" la"), min(model.stop_tokens)
+    tokens = itertools.cycle([word, stop])
+    monkeypatch.setattr(local, "sampler", lambda _: lambda _: next(tokens))
+    text, _, meter = await reply(model, session, replace(asking("Sing."), has_cut_reply=True))
+    assert (text.split(), meter.is_cut_short) == (["la"] * 9, False)
 
 
 async def test_the_limit_cuts_a_reply_short_and_a_cancel_stops_the_decoder(model, session):

@@ -171,6 +171,23 @@ def test_a_text_that_ran_ahead_of_its_audio_was_not_heard_early():
     assert heard.words == "word word word word"
 
 
+@pytest.mark.parametrize(
+    ("status", "cut_ms", "is_partly_heard"),
+    [
+        ("completed", None, False),
+        ("completed", 1000, False),
+        ("completed", 500, True),
+        ("incomplete", 1000, True),
+        ("incomplete", 0, False),
+    ],
+)
+def test_a_reply_is_partly_heard_if_some_of_its_words_are_missing(status, cut_ms, is_partly_heard):
+    text = "It is a long way."
+    playback = Playback(marks=[(1000, len(text))], cut_ms=cut_ms)
+    entry = HistoryEntry(Message("", "assistant", "", Speech(text), status), playback)
+    assert entry.is_partly_heard == is_partly_heard
+
+
 def test_a_conversation_is_bounded_and_its_instructions_go_last():
     history = ConversationHistory()
     history.insert(HistoryEntry(Message("rules", "system", "Be kind.")))

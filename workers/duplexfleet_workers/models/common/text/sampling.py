@@ -1,5 +1,6 @@
 """Top-k sampling, of one row on the host or of a whole batch on the device."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,19 @@ class TopKSampler:
 def sampler(temperature: float) -> Chooser | None:
     """Return a top-k sampler, or `None` at a temperature of 0: the decoder is greedy by default."""
     return TopKSampler(temperature) if temperature else None
+
+
+def not_stopping_at_once(choose: Chooser | None, stop_tokens: Collection[int]) -> Chooser:
+    """Return a chooser like `choose`, whose first token is none of `stop_tokens`."""
+    forbidden = list(stop_tokens)
+
+    def choose_more(logits: Tensor) -> int | None:
+        logits = logits.clone()
+        logits[forbidden] = -torch.inf
+        forbidden.clear()
+        return choose(logits) if choose else int(logits.argmax())
+
+    return choose_more
 
 
 def sample_batch(logits: Tensor, temperatures: Tensor, draws: Tensor) -> Tensor:

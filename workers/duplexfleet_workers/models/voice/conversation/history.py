@@ -77,6 +77,13 @@ class HistoryEntry(Struct, eq=False):
             return item
         return item.but(speech=Speech(self.playback.heard(item.words, item.status == "completed")))
 
+    @property
+    def is_partly_heard(self) -> bool:
+        if self.playback is None or not isinstance(item := self.item, Message):
+            return False
+        heard = text_of(self.as_heard).strip()
+        return bool(heard) and (item.status != "completed" or heard != item.words.strip())
+
 
 class ConversationHistory:
     """A conversation's items in order, and the audio of its newest spoken turns.

@@ -297,4 +297,12 @@ class Responder:
         roll_off = (
             RollOffPoint() if request.is_aside or request.items is not None else self._roll_off
         )
-        return Prompt(setup, items, max_new_tokens, recordings, request.is_aside, roll_off)
+        return Prompt(
+            setup,
+            items,
+            max_new_tokens,
+            recordings,
+            request.is_aside,
+            roll_off,
+            has_cut_reply=any(entry.is_partly_heard for entry in entries),
+        )

@@ -14,9 +14,9 @@ from duplexfleet.conversation import Setup, new_id
 from duplexfleet.events import CallDelta, Text
 from duplexfleet_workers.models.common import hub
 from duplexfleet_workers.models.common.self_checks import SelfChecks
-from duplexfleet_workers.models.common.text.decoder import Generation, PromptCache
+from duplexfleet_workers.models.common.text.decoder import Chooser, Generation, PromptCache
 from duplexfleet_workers.models.common.text.preallocation import CacheBudget, preallocate_on_gpu
-from duplexfleet_workers.models.common.text.sampling import sampler
+from duplexfleet_workers.models.common.text.sampling import not_stopping_at_once, sampler
 from duplexfleet_workers.models.common.text.schemas import SchemaConstraints
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
 from duplexfleet_workers.models.voice.llm import tool_prompts
@@ -33,6 +33,7 @@ _MAX_BATCH = 64
 _CACHE_SLOTS = 20  # For a worker's default number of calls, and a few out-of-band responses.
 _SPARE_CONTEXT_TOKENS = 256  # A prompt is fitted by estimates of the template's own tokens.
 _CPU_REPREFILL_TOKENS = 512  # About what a CPU can prefill while the caller asks a question.
+_MAX_REFUSED_STOPS = 8  # Some languages end a sentence with no mark, so their stops must prevail.
 
 
 @dataclass
@@ -74,6 +75,7 @@ class LocalLlm(ReplyModel):
         self.id = name
         self.cache_slots = decoder.slots
         self._copy_of = decoder.copy_of
+        self.stop_tokens = decoder.stop_tokens
         self.vocabulary = Vocabulary(tokenizer)
         self.schema_constraints = SchemaConstraints(tokenizer, decoder.vocabulary_size)
         self.batcher = thread.batcher(decoder.step, _MAX_BATCH)
@@ -148,7 +150,7 @@ class _ReplyGenerator:
         while not self.meter.is_cut_short:
             if not must_call:
                 detector, began_at = tool_prompts.ToolCallDetector(), len(self.tokens)
-                async with contextlib.aclosing(self._generate(None)) as texts:
+                async with contextlib.aclosing(self._generate_words()) as texts:
                     async for text in texts:
                         shown = detector.feed(text) if tools else text
                         # Only another call may follow a call. Words would be an invented result.
@@ -173,7 +175,7 @@ class _ReplyGenerator:
             yield CallDelta(call_id, name, "")
             self._force_text(tool_prompts.BEFORE_ARGUMENTS)
             schema = tool_prompts.arguments_schema(tools[name])
-            async with contextlib.aclosing(self._generate(schema)) as texts:
+            async with contextlib.aclosing(self._generate_json(schema)) as texts:
                 async for text in texts:
                     yield CallDelta(call_id, name, text)
             self._force_text(tool_prompts.CALL_ENDS)
@@ -187,7 +189,7 @@ class _ReplyGenerator:
         if len(names) == 1:
             self._force_text(f" {json.dumps(names[0])}")
             return names[0]
-        async with contextlib.aclosing(self._generate({"enum": names})) as texts:
+        async with contextlib.aclosing(self._generate_json({"enum": names})) as texts:
             written = "".join([text async for text in texts])
         return None if self.meter.is_cut_short else str(json.loads(written))
 
@@ -200,18 +202,41 @@ class _ReplyGenerator:
         written = len(self.tokens) - self.meter.input_tokens
         self.meter.output_tokens = min(written, self.prompt.max_new_tokens)
 
-    async def _generate(self, schema: dict[str, Any] | None) -> AsyncGenerator[str, None]:
+    async def _generate_words(self) -> AsyncGenerator[str, None]:
+        """Free text, which may not stop in mid-sentence once the caller has cut a reply off.
+
+        The history has only the words that were heard. A small model imitates that, and would soon
+        answer everything with a fragment such as "I'm here". Marking the cut in the prompt makes
+        this worse, because the model then copies the mark too.
+        """
+        must_end_sentence = self.prompt.has_cut_reply and not self.prompt.is_aside
+        detokenize, last_char = self.model.vocabulary.detokenizer(), ""
+        choose = usual = sampler(self.prompt.setup.temperature)
+        for _ in range(1 + _MAX_REFUSED_STOPS):
+            async with contextlib.aclosing(self._generate_tokens(choose)) as tokens:
+                async for token in tokens:
+                    if text := detokenize(token):
+                        last_char = text[-1]
+                        yield text
+            if not (must_end_sentence and (last_char.isalnum() or last_char == ",")):
+                return
+            choose = not_stopping_at_once(usual, self.model.stop_tokens)
+
+    async def _generate_json(self, schema: dict[str, Any]) -> AsyncGenerator[str, None]:
+        usual = sampler(self.prompt.setup.temperature)
+        constraints, detokenize = self.model.schema_constraints, self.model.vocabulary.detokenizer()
+        choose = await self.session.run_blocking(constraints.chooser_for, schema, usual)
+        async with contextlib.aclosing(self._generate_tokens(choose)) as tokens:
+            async for token in tokens:
+                if text := detokenize(token):
+                    yield text
+
+    async def _generate_tokens(self, choose: Chooser | None) -> AsyncGenerator[int, None]:
         limit = self.meter.input_tokens + self.prompt.max_new_tokens
         if len(self.tokens) < limit:
-            choose = sampler(self.prompt.setup.temperature)
-            if schema is not None:
-                choose = await self.session.run_blocking(
-                    self.model.schema_constraints.chooser_for, schema, choose
-                )
             job = Generation(
                 [list(self.tokens)], limit - len(self.tokens), self.prompt_cache, choose
             )
-            detokenize = self.model.vocabulary.detokenizer()
             async with contextlib.aclosing(self.model.batcher.stream(job)) as tokens:
                 async for token in tokens:
                     self.tokens.append(token)
@@ -219,6 +244,5 @@ class _ReplyGenerator:
                     if not self.has_begun:
                         self.has_begun = True
                         self.meter.cached_tokens = self.prompt_cache.reused_tokens
-                    if text := detokenize(token):
-                        yield text
+                    yield token
         self.meter.is_cut_short = len(self.tokens) >= limit
