@@ -19,7 +19,7 @@ WORD_S = 0.4
 AT_LENGTH = "Go on."  # With these instructions, a reply lasts until a slow test has cut it.
 _LEVEL_STEP = 0.05
 
-prompts = []  # Of every reply so far: its settings, each item's role and text, and `has_cut_reply`.
+prompts = []  # Of every reply: its settings, each item's role and text, and how many are cut.
 
 
 def words_at(samples):
@@ -33,7 +33,7 @@ class _Recital(ReplyModel):
 
     async def reply(self, session, prompt, meter):
         items = [(item.role, text_of(item)) for item in prompt.items]
-        prompts.append((prompt.setup, items, prompt.has_cut_reply))
+        prompts.append((prompt.setup, items, len(prompt.cut_reply_ids)))
         times = 20 if prompt.setup.instructions == AT_LENGTH else 1
         for number, word in list(enumerate(WORDS, 1)) * times:
             yield Text(f"{word} ")

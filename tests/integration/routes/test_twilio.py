@@ -51,11 +51,11 @@ async def test_the_caller_is_greeted_and_an_interrupted_answer_is_cut_to_what_wa
         await eventually(lambda: call.buffered)  # Twilio has more, which the caller will not hear.
         call.say(LOUD)
         await eventually(lambda: len(prompts) == 2)
-        (_, [(_, request)], was_cut), (setup, history, is_cut) = prompts
+        (_, [(_, request)], cuts_before), (setup, history, cuts) = prompts
         assert (setup.instructions, setup.voice) == ("Be brief.", "high")
         assert request.endswith("Hello & <welcome>")
         await eventually(lambda: call.clears == 1)
-        assert (history[0], was_cut, is_cut) == (("assistant", "one two"), False, True)
+        assert (history[0], cuts_before, cuts) == (("assistant", "one two"), 0, 1)
         assert words_at(audio.decode(bytes(call.heard), MU_LAW))[WORD_BYTES // 2 :: WORD_BYTES] == [
             "one",
             "two",

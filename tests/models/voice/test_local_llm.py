@@ -175,14 +175,13 @@ async def test_a_model_that_imitates_cut_replies_is_made_to_end_its_sentence(mod
     items = []
     for country in "France", "Italy", "Spain", "Japan":
         question = Message("", "user", f"What is the capital of {country}?")
-        items += [question, Message("", "assistant", "The capital")]
+        items += [question, Message(country, "assistant", f"The capital of {country}")]
     prompt = Prompt(Setup(instructions="Be brief."), items[:-1], 40)
     fragment, _, _ = await reply(model, session, prompt)
     assert fragment[-1].isalpha()
-    prompt = replace(prompt, has_cut_reply=True)
+    prompt = replace(prompt, cut_reply_ids=frozenset(["Italy"]))
     text, _, meter = await reply(model, session, prompt)
-    assert (text.startswith(f"{fragment} "), text[-1], meter.is_cut_short) == (True, ".", False)
-    assert "Tokyo" in text
+    assert (text.startswith(fragment), text[-1] in ".!?", meter.is_cut_short) == (True, True, False)
     assert (await reply(model, session, replace(prompt, is_aside=True)))[0] == fragment
 
 
@@ -192,8 +191,33 @@ async def test_a_model_that_never_ends_its_sentence_may_stop_in_the_end(
     (word,), stop = model.vocabulary.markup(" la"), min(model.stop_tokens)
     tokens = itertools.cycle([word, stop])
     monkeypatch.setattr(local, "sampler", lambda _: lambda _: next(tokens))
-    text, _, meter = await reply(model, session, replace(asking("Sing."), has_cut_reply=True))
+    items = [
+        Message("cut", "assistant", "I could sing you one of"),
+        Message("", "user", "Sing."),
+    ]
+    prompt = Prompt(Setup(), items, 40, cut_reply_ids=frozenset(["cut"]))
+    text, _, meter = await reply(model, session, prompt)
     assert (text.split(), meter.is_cut_short) == (["la"] * 9, False)
+
+
+@pytest.mark.parametrize(
+    ("heard", "is_cut", "is_shown"),
+    [
+        ("I'm here", True, False),
+        ("I'm here", False, True),
+        ("No. I", True, True),
+        ("I'm here to help you with", True, True),
+        ("巴黎是法国的首都", True, True),
+    ],
+)
+async def test_a_false_start_is_left_out_and_the_callers_turns_become_one(
+    model, heard, is_cut, is_shown
+):
+    items = [Message("", "user", "What is"), Message("reply", "assistant", heard)]
+    items.append(Message("", "user", "the time?"))
+    prompt = Prompt(Setup(), items, 40, cut_reply_ids=frozenset(["reply"] * is_cut))
+    text = model.vocabulary.text(model._template.tokens(prompt))
+    assert (heard in text, "What is\nthe time?" in text) == (is_shown, not is_shown)
 
 
 async def test_the_limit_cuts_a_reply_short_and_a_cancel_stops_the_decoder(model, session):

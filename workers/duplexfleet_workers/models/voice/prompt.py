@@ -46,7 +46,7 @@ class Prompt:
     is_aside: bool = False  # An out-of-band response, whose output stays out of the conversation.
     roll_off: RollOffPoint = field(default_factory=RollOffPoint)
     wait: CallerWait = field(default_factory=CallerWait, compare=False, repr=False)
-    has_cut_reply: bool = False  # Among the items is a reply of which the caller heard only a part.
+    cut_reply_ids: frozenset[str] = frozenset()  # The caller heard only a part of these items.
 
     @property
     def tools(self) -> tuple[Tool, ...]:

@@ -304,5 +304,5 @@ class Responder:
             recordings,
             request.is_aside,
             roll_off,
-            has_cut_reply=any(entry.is_partly_heard for entry in entries),
+            cut_reply_ids=frozenset(entry.item.id for entry in entries if entry.is_partly_heard),
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from duplexfleet.conversation import Item, Message
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
-from duplexfleet_workers.models.voice.llm import tool_prompts
+from duplexfleet_workers.models.voice.llm import cut_replies, tool_prompts
 from duplexfleet_workers.models.voice.prompt import Prompt, chat_messages, chat_tool, text_of
 
 _MESSAGE_OVERHEAD_TOKENS, _TOOL_OVERHEAD_TOKENS = 8, 32
@@ -76,8 +76,9 @@ class ChatTemplate:
         return overhead + count
 
     def _render(self, prompt: Prompt, items: Sequence[Item]) -> list[int]:
+        shown = [item for item in items if not cut_replies.is_false_start(item, prompt)]
         declared = [chat_tool(tool, json.loads(tool.parameters_json)) for tool in prompt.tools]
-        given = chat_messages(prompt.setup.instructions, items), declared
+        given = chat_messages(prompt.setup.instructions, shown), declared
         messages, tools = json.loads(
             self._escape_control_tokens(json.dumps(given, ensure_ascii=False))
         )

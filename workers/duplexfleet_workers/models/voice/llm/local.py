@@ -19,7 +19,7 @@ from duplexfleet_workers.models.common.text.preallocation import CacheBudget, pr
 from duplexfleet_workers.models.common.text.sampling import not_stopping_at_once, sampler
 from duplexfleet_workers.models.common.text.schemas import SchemaConstraints
 from duplexfleet_workers.models.common.text.tokens import Vocabulary
-from duplexfleet_workers.models.voice.llm import tool_prompts
+from duplexfleet_workers.models.voice.llm import cut_replies, tool_prompts
 from duplexfleet_workers.models.voice.llm.chat_template import ChatTemplate
 from duplexfleet_workers.models.voice.llm.loading import load_decoder
 from duplexfleet_workers.models.voice.llm.openings import OpeningCache
@@ -33,7 +33,6 @@ _MAX_BATCH = 64
 _CACHE_SLOTS = 20  # For a worker's default number of calls, and a few out-of-band responses.
 _SPARE_CONTEXT_TOKENS = 256  # A prompt is fitted by estimates of the template's own tokens.
 _CPU_REPREFILL_TOKENS = 512  # About what a CPU can prefill while the caller asks a question.
-_MAX_REFUSED_STOPS = 8  # Some languages end a sentence with no mark, so their stops must prevail.
 
 
 @dataclass
@@ -203,22 +202,15 @@ class _ReplyGenerator:
         self.meter.output_tokens = min(written, self.prompt.max_new_tokens)
 
     async def _generate_words(self) -> AsyncGenerator[str, None]:
-        """Free text, which may not stop in mid-sentence once the caller has cut a reply off.
-
-        The history has only the words that were heard. A small model imitates that, and would soon
-        answer everything with a fragment such as "I'm here". Marking the cut in the prompt makes
-        this worse, because the model then copies the mark too.
-        """
-        must_end_sentence = self.prompt.has_cut_reply and not self.prompt.is_aside
         detokenize, last_char = self.model.vocabulary.detokenizer(), ""
         choose = usual = sampler(self.prompt.setup.temperature)
-        for _ in range(1 + _MAX_REFUSED_STOPS):
+        for _ in range(1 + cut_replies.MAX_REFUSED_STOPS):
             async with contextlib.aclosing(self._generate_tokens(choose)) as tokens:
                 async for token in tokens:
                     if text := detokenize(token):
                         last_char = text[-1]
                         yield text
-            if not (must_end_sentence and (last_char.isalnum() or last_char == ",")):
+            if cut_replies.may_stop_after(last_char, self.prompt):
                 return
             choose = not_stopping_at_once(usual, self.model.stop_tokens)
 
