@@ -1,12 +1,14 @@
 """What the HTTP routes share: bounded bodies, and errors in the form that OpenAI's SDKs read."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Literal, TypedDict
 
 from fastapi import Request
 from fastapi.responses import Response
 from msgspec import Meta
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from duplexfleet import json
 from duplexfleet.errors import SERVER_FAULTS, Code, FleetError
@@ -50,6 +52,25 @@ class JsonResponse(Response):
         return json.encode(content)
 
 
+class BodyMeter:
+    """The `InputControl` of a request. Its body is read only on demand, so it needs no pausing."""
+
+    def __init__(self) -> None:
+        self.on_input: Callable[[int], None] | None = None
+
+    def watch_input(self, on_input: Callable[[int], None] | None) -> None:
+        self.on_input = on_input
+
+    def pause_input(self) -> None:
+        pass
+
+    def resume_input(self) -> None:
+        pass
+
+    def expect_close(self) -> None:
+        pass
+
+
 def status_of(code: str) -> int:
     return _STATUSES.get(code, 503 if code in SERVER_FAULTS else 400)
 
@@ -73,3 +94,9 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
         message = f"the body did not arrive whole within {BODY_TIMEOUT_S:g} s"
         raise FleetError(Code.CONNECTION_LOST, message) from None
     return bytes(body)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Return when the client has left. Any of its body that is still unread is discarded."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

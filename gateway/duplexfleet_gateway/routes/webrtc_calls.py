@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import NamedTuple, NoReturn
 
 from fastapi import Request
@@ -14,6 +14,7 @@ from duplexfleet.plane.session import FleetSession
 from duplexfleet.process.tasks import first_of, running
 from duplexfleet_gateway.dialects.base import Dialect
 from duplexfleet_gateway.dialects.fields import invalid
+from duplexfleet_gateway.routes.http import BodyMeter, wait_for_disconnect
 from duplexfleet_gateway.session.gateway import Gateway
 from duplexfleet_gateway.session.newcomers import too_many_newcomers
 from duplexfleet_gateway.session.sideband import CALL_ID_PREFIX, SharedTransport
@@ -71,8 +72,7 @@ async def answer_offer(
 
 
 async def _refuse_if_disconnected(request: Request) -> NoReturn:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
+    await wait_for_disconnect(request.receive)
     raise FleetError(Code.CONNECTION_LOST, "the caller left before its offer was answered")
 
 
@@ -122,7 +122,7 @@ class _Call:
         gateway = self._gateway
         if gateway.newcomers.is_full():
             raise too_many_newcomers()
-        with gateway.newcomers.arrival(_NoInputYet()) as newcomer:
+        with gateway.newcomers.arrival(BodyMeter()) as newcomer:
             async with self._media.connection(self._offer_sdp, self._has_outcome) as transport:
                 shared = SharedTransport(transport, gateway.link)
 
@@ -153,19 +153,3 @@ class _Call:
         await session.is_opened.wait()
         self._outcome = Answer(CALL_ID_PREFIX + session.id, answer_sdp)
         self._has_outcome.set()
-
-
-class _NoInputYet:
-    """An `InputControl` with nothing to control: a client connects only once it is admitted."""
-
-    def watch_input(self, on_input: Callable[[int], None] | None) -> None:
-        pass
-
-    def pause_input(self) -> None:
-        pass
-
-    def resume_input(self) -> None:
-        pass
-
-    def expect_close(self) -> None:
-        pass

@@ -21,7 +21,7 @@ from duplexfleet_gateway.session.admission import AdmissionWaiter
 from duplexfleet_gateway.session.connection import ClientConnection
 from duplexfleet_gateway.session.drain import SHUTTING_DOWN, ConnectionSet, DrainSignals
 from duplexfleet_gateway.session.negotiation import Admission, negotiate
-from duplexfleet_gateway.session.newcomers import Newcomer, too_many_newcomers
+from duplexfleet_gateway.session.newcomers import Newcomer
 from duplexfleet_gateway.session.relay import Relay
 from duplexfleet_gateway.session.resuming import (
     NotResumable,
@@ -146,7 +146,7 @@ class SessionHandler:
                 self._newcomer.on_opening,
             ),
             self._refuse_if_idle(),
-            self._refuse_if_evicted(),
+            self._newcomer.refuse_if_evicted(),
         )
         if waiter.waiting_since is not None:
             self._metrics.wait_s.observe(monotonic() - waiter.waiting_since)
@@ -158,10 +158,6 @@ class SessionHandler:
             if not self._newcomer.is_in_line:
                 raise FleetError(Code.IDLE_TIMEOUT, "idle timeout")
         raise FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
-
-    async def _refuse_if_evicted(self) -> NoReturn:
-        await self._newcomer.is_evicted.wait()
-        raise too_many_newcomers()
 
     def _open(
         self, session: FleetSession, opening: Open, token: ResumeToken | None

@@ -1,9 +1,10 @@
-"""The bounds on sockets that have no session yet. Nothing here waits."""
+"""The bounds on sockets that have no session yet."""
 
 import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import NoReturn
 
 from duplexfleet.errors import Code, FleetError
 from duplexfleet.limits import KIB, MIB
@@ -132,6 +133,10 @@ class Newcomer:
     @property
     def is_in_line(self) -> bool:
         return self._stage is self._newcomers.in_line
+
+    async def refuse_if_evicted(self) -> NoReturn:
+        await self.is_evicted.wait()
+        raise too_many_newcomers()
 
     def on_identified(self, key_id: str) -> None:
         self._move_to(None)

@@ -24,7 +24,12 @@ from duplexfleet.process import logs
 from duplexfleet.process.tasks import first_of
 from duplexfleet.tracing.gateway_side import Arrival, trace_connection
 from duplexfleet_gateway.dialects.openai_style import described
-from duplexfleet_gateway.routes.http import BODY_TIMEOUT_S, error_response
+from duplexfleet_gateway.routes.http import (
+    BODY_TIMEOUT_S,
+    BodyMeter,
+    error_response,
+    wait_for_disconnect,
+)
 from duplexfleet_gateway.session.admission import session_request
 from duplexfleet_gateway.session.drain import SHUTTING_DOWN
 from duplexfleet_gateway.session.gateway import Gateway
@@ -62,25 +67,6 @@ class SessionResponse(Response):
         await exchange.run(self._handler)
 
 
-class _BodyMeter:
-    """The `InputControl` of a request. Its body is read only on demand, so it needs no pausing."""
-
-    def __init__(self) -> None:
-        self.on_input: Callable[[int], None] | None = None
-
-    def watch_input(self, on_input: Callable[[int], None] | None) -> None:
-        self.on_input = on_input
-
-    def pause_input(self) -> None:
-        pass
-
-    def resume_input(self) -> None:
-        pass
-
-    def expect_close(self) -> None:
-        pass
-
-
 class HttpExchange:
     """What a `Handler` works with: the request's body, a session, and the reply.
 
@@ -102,7 +88,7 @@ class HttpExchange:
         self._send = send
         self._route: str = request.scope["route"].path
         self._reply_headers: dict[str, str] = {}
-        self._meter = _BodyMeter()
+        self._meter = BodyMeter()
         self._has_body = asyncio.Event()
         self._is_admitted = self._has_started = False
 
@@ -189,8 +175,8 @@ class HttpExchange:
             return await first_of(
                 handler(self),
                 self._raise_when_client_leaves(),
-                _raise_when(self._newcomer.is_evicted, too_many_newcomers),
-                _raise_when(gateway.signals.stopping, _shutting_down),
+                self._newcomer.refuse_if_evicted(),
+                _refuse_when(gateway.signals.stopping),
             )
 
     async def _admit(self, request: SessionRequest) -> Lease:
@@ -206,7 +192,7 @@ class HttpExchange:
 
         async def leave_line_on_drain() -> NoReturn:
             await is_in_line.wait()
-            await _raise_when(gateway.signals.draining, _shutting_down)
+            await _refuse_when(gateway.signals.draining)
 
         self._newcomer.on_checking()
         lease: Lease = await first_of(gateway.link.admit(request, on_wait), leave_line_on_drain())
@@ -216,8 +202,7 @@ class HttpExchange:
 
     async def _raise_when_client_leaves(self) -> NoReturn:
         await self._has_body.wait()
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(self._request.receive)
         raise ClientGoneError
 
     async def _finish(self, data: bytes) -> None:
@@ -257,6 +242,6 @@ def _shutting_down() -> FleetError:
     return FleetError(SHUTTING_DOWN.code, SHUTTING_DOWN.message)
 
 
-async def _raise_when(signal: asyncio.Event, error: Callable[[], FleetError]) -> NoReturn:
-    await signal.wait()
-    raise error()
+async def _refuse_when(shutdown_signal: asyncio.Event) -> NoReturn:
+    await shutdown_signal.wait()
+    raise _shutting_down()

@@ -15,7 +15,7 @@ from duplexfleet.process.tasks import first_of, wait_up_to
 from duplexfleet_gateway.dialects.openai_style import described
 from duplexfleet_gateway.routes.fleet.messages import NO_STORE
 from duplexfleet_gateway.routes.fleet.throttle import Quota
-from duplexfleet_gateway.routes.http import BODY_TIMEOUT_S
+from duplexfleet_gateway.routes.http import BODY_TIMEOUT_S, wait_for_disconnect
 from duplexfleet_gateway.session.drain import SHUTTING_DOWN
 
 JSON_LINES = "application/x-ndjson"
@@ -79,8 +79,7 @@ class JsonLines(Response):
 
 
 async def _until_disconnected(receive: Receive) -> bytes:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await wait_for_disconnect(receive)
     return b""
 
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import hmac
 import logging
-from typing import NoReturn
 
 from fastapi import WebSocket
 
@@ -29,7 +28,6 @@ from duplexfleet_gateway.dialects.values import object_in
 from duplexfleet_gateway.routes.twilio import signatures
 from duplexfleet_gateway.routes.twilio.webhook import STREAM_PATH, auth_token_of
 from duplexfleet_gateway.session.gateway import Gateway
-from duplexfleet_gateway.session.newcomers import Newcomer, too_many_newcomers
 from duplexfleet_gateway.transports.base import ClientGoneError, Handshake, Transport, check_size
 from duplexfleet_gateway.transports.websocket import WebSocketTransport, protocol_of
 
@@ -45,7 +43,7 @@ async def serve(gateway: Gateway, socket: WebSocket) -> None:
         transport = await WebSocketTransport.accept(socket, protocol)
         try:
             newcomer.on_opening()
-            start = await first_of(_receive_start(transport), _refuse_if_evicted(newcomer))
+            start = await first_of(_receive_start(transport), newcomer.refuse_if_evicted())
             newcomer.on_checking()
             caller, token = await _identify(gateway, start)
             handshake, dialect = await _call_of(gateway, start, caller, token)
@@ -66,11 +64,6 @@ async def _receive_start(transport: Transport) -> StreamStart:
                 if start := start_in(frame):
                     return start
     raise FleetError(Code.CONFIG_TIMEOUT, "the stream did not begin with a `start` message")
-
-
-async def _refuse_if_evicted(newcomer: Newcomer) -> NoReturn:
-    await newcomer.is_evicted.wait()
-    raise too_many_newcomers()
 
 
 async def _identify(gateway: Gateway, start: StreamStart) -> tuple[Caller, str]:
