@@ -44,9 +44,7 @@ class CutReply:
         for entry in reversed(entries):
             item = entry.item
             if _is_reply(item):
-                is_heard = (
-                    _is_whole(item) and text_of(entry.as_heard).strip() == text_of(item).strip()
-                )
+                is_heard = entry.is_wholly_heard
                 if is_heard and not parts:
                     return None
                 # Words that led up to an unfinished call were part of the same reply.

@@ -78,11 +78,16 @@ class HistoryEntry(Struct, eq=False):
         return item.but(speech=Speech(self.playback.heard(item.words, item.status == "completed")))
 
     @property
+    def is_wholly_heard(self) -> bool:
+        """Whether it is a finished message, of which the caller has missed no word."""
+        item = self.item
+        is_finished = isinstance(item, Message) and item.status == "completed"
+        return is_finished and text_of(self.as_heard).strip() == text_of(item).strip()
+
+    @property
     def is_partly_heard(self) -> bool:
-        if self.playback is None or not isinstance(item := self.item, Message):
-            return False
-        heard = text_of(self.as_heard).strip()
-        return bool(heard) and (item.status != "completed" or heard != item.words.strip())
+        is_cut = self.playback is not None and not self.is_wholly_heard
+        return is_cut and bool(text_of(self.as_heard).strip())
 
 
 class ConversationHistory:
