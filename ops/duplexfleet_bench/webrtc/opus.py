@@ -9,6 +9,7 @@ import numpy as np
 from duplexfleet.media import audio
 from duplexfleet.media.audio import Samples
 from duplexfleet.media.formats import PCM_24K
+from duplexfleet.media.ogg_opus import new_decoder
 
 PACKET_S = 0.02
 CLOCK_HZ = 48_000  # Opus always has this RTP clock, whatever the audio's own rate.
@@ -44,9 +45,7 @@ def decode(packets: Iterable[HeardPacket]) -> Samples:
     ordered = sorted(packets, key=lambda packet: packet.ticks)
     if not ordered:
         return audio.NO_SAMPLES
-    codec = av.CodecContext.create("libopus", "r")
-    assert isinstance(codec, av.AudioCodecContext)
-    codec.sample_rate, codec.layout = CLOCK_HZ, "mono"
+    codec = new_decoder()
     pieces, end = [audio.NO_SAMPLES], ordered[0].ticks
     for packet in ordered:
         if packet.ticks >= end and packet.payload:
