@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from duplexfleet.media import audio
 from duplexfleet.media.formats import PCM_24K
+from tests.support.realtime import EventReader
 from tests.support.waiting import PATIENCE_S
 from tests.support.wire import b64
 
@@ -35,19 +36,12 @@ def client_of(gateway, api_key="unused"):
     return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http, max_retries=0)
 
 
-class LiveCaller:
+class LiveCaller(EventReader):
     def __init__(self, connection):
         self.sdk = connection
 
     async def receive(self):
         return validated(await asyncio.wait_for(self.sdk.recv_bytes(), PATIENCE_S))
-
-    async def until(self, kind):
-        events = [await self.receive()]
-        while events[-1].type != kind:
-            assert events[-1].type != "error", events[-1]
-            events.append(await self.receive())
-        return events
 
     async def start(self, **session):
         await self.sdk.session.start(session={"model": "gpt-live-1"} | session, event_id="start")

@@ -61,7 +61,18 @@ def outline(events):
     ]
 
 
-class Caller:
+class EventReader:
+    """For a caller whose `receive` gives the next of the SDK's events."""
+
+    async def until(self, kind):
+        events = [await self.receive()]
+        while events[-1].type != kind:
+            assert events[-1].type != "error", events[-1]
+            events.append(await self.receive())
+        return events
+
+
+class Caller(EventReader):
     def __init__(self, connection, flavour):
         self.sdk, self.flavour = connection, flavour
         self.audio_delta = (
@@ -72,13 +83,6 @@ class Caller:
         raw = await asyncio.wait_for(self.sdk.recv_bytes(), PATIENCE_S)
         SCHEMAS[self.flavour].validate_json(raw, strict=True)
         return type(self.sdk.parse_event(raw)).model_validate(json.loads(raw))
-
-    async def until(self, kind):
-        events = [await self.receive()]
-        while events[-1].type != kind:
-            assert events[-1].type != "error", events[-1]
-            events.append(await self.receive())
-        return events
 
     async def next(self, kind):
         return (await self.until(kind))[-1]
