@@ -22,13 +22,17 @@ def now_ms(fleet):
 
 
 async def polled_twice(fleet):
-    """Wait until the gateway has listed the workers' subscriptions at least twice more."""
+    """Wait until the gateway has listed the workers' subscriptions, and judged them, twice more.
 
-    def looks():
-        return fleet.redis.client.info("commandstats").get("cmdstat_pubsub|numsub", {"calls": 0})
+    Each listing renews its lease as a watcher, and begins only when the last has been judged.
+    """
 
-    wanted = looks()["calls"] + 3 * len(fleet.keys("worker:worker-" + "?" * 12))
-    await eventually(lambda: looks()["calls"] >= wanted)
+    def lease():
+        return fleet.redis.client.zrange(fleet.key("watchers"), 0, -1, withscores=True)
+
+    for _ in range(3):
+        earlier = lease()
+        await eventually(lambda earlier=earlier: lease() != earlier)
 
 
 async def test_a_killed_workers_call_moves_before_its_lease_would_lapse(disposable_fleet):
