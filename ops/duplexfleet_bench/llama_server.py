@@ -34,8 +34,8 @@ async def serving(binary: Path, gguf: Path, slots: int) -> AsyncIterator[str]:
     arguments = [str(word) for pair in flags.items() for word in pair]
     with tempfile.TemporaryFile() as log:
         try:
-            server = await asyncio.create_subprocess_exec(
-                binary, *arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            server = subprocess.Popen(
+                [binary, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         except OSError as error:
             raise SetupError(f"cannot run --llama-server {binary}: {error.strerror}") from error
@@ -46,15 +46,14 @@ async def serving(binary: Path, gguf: Path, slots: int) -> AsyncIterator[str]:
                 raise SetupError(f"{binary} did not start with --gguf {gguf}. It said: {said}")
             yield url
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                server.kill()
-            await server.wait()
+            server.kill()
+            await asyncio.to_thread(server.wait)
 
 
-async def _becomes_healthy(server: asyncio.subprocess.Process, url: str) -> bool:
+async def _becomes_healthy(server: subprocess.Popen[bytes], url: str) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_START_TIMEOUT_S), httpx.AsyncClient(trust_env=False) as client:
-            while server.returncode is None:
+            while server.poll() is None:
                 with contextlib.suppress(httpx.TransportError):
                     if (await client.get(f"{url}/health")).is_success:
                         return True

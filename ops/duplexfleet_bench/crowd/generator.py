@@ -12,6 +12,7 @@ import contextlib
 import itertools
 import re
 import struct
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -55,15 +56,12 @@ class Crowd:
 async def run_in_child(url: str, crowd: Crowd) -> dict[str, Any]:
     """Return the child's counts. If this is cancelled, the child is killed."""
     flags = (f"--{name}={value}" for name, value in asdict(crowd).items())
-    child = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __spec__.name, url, *flags, stdout=asyncio.subprocess.PIPE
-    )
+    command = sys.executable, "-m", __spec__.name, url, *flags
+    child = subprocess.Popen(command, stdout=subprocess.PIPE)
     try:
-        output, _ = await child.communicate()
+        output, _ = await asyncio.to_thread(child.communicate)
     finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
+        child.kill()  # The thread then reaps it.
     if child.returncode:
         raise ChildProcessError(f"the crowd's generator exited with {child.returncode}")
     counts: dict[str, Any] = json.decode(output)

@@ -2,22 +2,15 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+from duplexfleet_ops.launch import die_with_parent
+
 _POLL_S = 0.05
-
-
-def _die_with_parent() -> None:
-    if _prctl is not None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Child:
@@ -48,16 +41,14 @@ class Child:
         return cls(label, command, {**inherited, **settings})
 
     def start(self) -> None:
-        # `preexec_fn` runs Python between fork and exec, which could trigger a collection there. A
-        # finalizer might then wait for a thread that the child does not have, so collect first.
-        gc.collect()
+        # These flags keep the script from loading any package, so it takes only milliseconds.
+        script = sys.executable, "-I", "-S", die_with_parent.__file__, str(os.getpid())
         self._process = subprocess.Popen(
-            self._command,
+            [*script, *self._command],
             env=self._environment,
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,  # The parent's standard output is kept for results.
             start_new_session=True,
-            preexec_fn=_die_with_parent,
         )
 
     @property
