@@ -404,8 +404,7 @@ def test_the_weights_do_not_pass_through_the_hosts_memory(folder, monkeypatch):
         return loaded
 
     monkeypatch.setattr(network, "load_whole", load_and_look)
-    # The meta device stands for a GPU, and transformers' optional kernels refuse it.
-    monkeypatch.setattr(Qwen3OmniMoeForConditionalGeneration, "set_use_kernels", lambda *_: None)
+    # The meta device stands for a GPU. Looking for the hub's kernels would fail on it.
     network.OmniNetwork.load(folder, torch.device("meta"), torch.float32)
     assert devices == {"meta"}
 

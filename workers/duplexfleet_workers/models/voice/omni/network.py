@@ -112,6 +112,9 @@ class OmniNetwork:
             # Each weight goes to the device as it is read. Without accelerate, which transformers
             # demands for that, the host's memory must first hold them all.
             device_map=device if is_accelerate_available() else None,
+            # For a model that is loaded onto a GPU, transformers would otherwise download kernels
+            # from the hub and run them in place of its own code.
+            use_kernels=False,
         )
         del model.thinker.model.visual
         return cls(model.to(device), tokenizer, extractor)
