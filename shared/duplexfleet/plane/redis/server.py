@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import ConnectionPool, Sentinel
-from redis.asyncio.connection import AbstractConnection, Connection, to_bool
+from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, to_bool
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
@@ -26,6 +27,7 @@ TIMEOUT_S = 2.0
 FAILURES = (RedisError, OSError)  # OSError includes TimeoutError.
 
 _ASK_SENTINEL_S = 0.25
+_TLS_CONTEXT_S = 5.0  # After this long, a new connection reads the certificate files again.
 _SENTINEL_PORT, _REDIS_PORT = 26379, 6379
 
 
@@ -58,6 +60,8 @@ class RedisServer:
         self._needs_primary = needs_primary
         self._sentinels: Sentinel | None = None
         self._primary_address: object = None  # As Sentinel or the cluster last gave it.
+        self._tls_context: Any = None
+        self._tls_context_until = 0.0
         try:
             parts = urlsplit(url)
             self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -114,7 +118,20 @@ class RedisServer:
         connection: AbstractConnection = self._pool.make_connection()
         if address and isinstance(connection, Connection):
             connection.host, connection.port = address
+        if isinstance(connection, SSLConnection):
+            self._share_tls_context(connection)
         return connection
+
+    def _share_tls_context(self, connection: SSLConnection) -> None:
+        """redis-py 5 loads the system's certificates for each connection, on the event loop.
+
+        That takes some 25 ms, and a node that is away is tried dozens of times a second. So one
+        node's death would hold up the calls on all the others.
+        """
+        if (now := time.monotonic()) >= self._tls_context_until:
+            self._tls_context = connection.ssl_context
+            self._tls_context_until = now + _TLS_CONTEXT_S
+        connection.ssl_context = self._tls_context
 
     async def connect(self, connection: AbstractConnection) -> None:
         """Left to connect on first use, redis-py 8 would not ask Sentinel where the primary is."""
