@@ -20,7 +20,8 @@ from tests.support.realtime import plain_call
 from tests.support.tenants import scrape
 from tests.support.wire import b64
 
-FRAME_S, FRAME_BYTES = 0.02, 960
+# With shorter frames, ten calls keep a worker on a busy machine some tenths of a second behind.
+FRAME_S, FRAME_BYTES = 0.08, 3840
 SERVER_VAD, SEMANTIC_VAD = "server_vad", "semantic_vad"
 # Where the delay is, how the call's turns are detected, and the stage that is to be blamed.
 CASES = [
@@ -42,10 +43,14 @@ class Call:
     turn: admin.Turn
     waited_ms: float  # By the client's own stopwatch.
     delay_ms: float
+    # A busy machine may stop the fleet, which shares the microphones' process, in any stage. This
+    # is the longest time for which a microphone could not run during any of the calls.
+    stall_ms: float
 
 
 async def ask(gateway, place, detection):
-    """Return the session's name, and the time from the last loud frame to the first audio."""
+    """Return the session's name, the time from the last loud frame to the first audio, and the
+    longest that a frame was held up."""
     speech = recording("en", "auth-thankyou")
     spoken = speech.encoded(before_s=0.2)
     quiet = speech.encoded(after_s=1)[-FRAME_BYTES:]
@@ -69,7 +74,7 @@ async def ask(gateway, place, detection):
             await wire.until("response.output_audio.delta")
             waited_s = time.monotonic() - sent_at[int(last_loud_s / FRAME_S)]
             await wire.until("response.done")
-    return wire.greeting["session"]["id"], 1000 * waited_s
+    return wire.greeting["session"]["id"], 1000 * waited_s, 1000 * (max(np.diff(sent_at)) - FRAME_S)
 
 
 async def make_calls(fleet, gateway):
@@ -85,12 +90,12 @@ async def make_calls(fleet, gateway):
     setups = [*(case[:2] for case in CASES), BEHIND, *UNDELAYED]
     with mock.patch.object(BoundedWebSocket, "send_frame", send_slowly):
         results = await asyncio.gather(*(ask(gateway, *setup) for setup in setups))
-    calls = {}
+    calls, stall_ms = {}, max(stall_ms for *_, stall_ms in results)
     async with admin.connect(redis_url=fleet.redis_url, redis_prefix=fleet.prefix) as operator:
-        for setup, (name, waited_ms) in zip(setups, results, strict=True):
+        for setup, (name, waited_ms, _) in zip(setups, results, strict=True):
             (turn,) = await operator.turns(session := await operator.session(name))
             delay_s = socket_delays_s[0] if "socket" in setup else delays_s.get(name, 0)
-            calls[setup] = Call(session, turn, waited_ms, 1000 * delay_s)
+            calls[setup] = Call(session, turn, waited_ms, 1000 * delay_s, stall_ms)
     return calls
 
 
@@ -103,7 +108,7 @@ def gateway(module_in_process_fleet):
 
 @pytest.fixture(scope="module")
 def calls(module_in_process_fleet, gateway):
-    """They all run at once, so a busy machine slows the undelayed ones as much as the others."""
+    """They all run at once, so a slow machine slows the undelayed ones as much as the others."""
     return asyncio.run(make_calls(module_in_process_fleet, gateway))
 
 
@@ -113,13 +118,15 @@ def test_a_delay_is_blamed_on_its_stage_to_within_a_tenth(calls, place, detectio
     blamed_ms = call.turn.stages_ms[stage] - undelayed.turn.stages_ms[stage]
     print(f"{stage}: {blamed_ms:.0f} ms for a delay of {call.delay_ms:.0f} ms. {call}")
     assert call.turn.slowest_stage == stage
-    assert blamed_ms == pytest.approx(call.delay_ms, rel=0.1)
+    # One stall can shorten this stage in one of the two calls, and lengthen it in the other.
+    assert blamed_ms == pytest.approx(call.delay_ms, abs=call.delay_ms / 10 + 2 * call.stall_ms)
 
 
 def test_each_total_is_what_the_caller_waited(calls):
     for call in calls.values():
         assert call.turn.outcome == "answered"
-        assert call.turn.first_output_ms == pytest.approx(call.waited_ms, abs=100 * DELAY_S)
+        margin_ms = 100 * DELAY_S + call.stall_ms
+        assert call.turn.first_output_ms == pytest.approx(call.waited_ms, abs=margin_ms)
         assert call.turn.first_output_ms == pytest.approx(sum(call.turn.stages_ms.values()))
 
 
