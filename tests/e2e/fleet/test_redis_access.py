@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.e2e.fleet.test_redis_deployments import assert_serves, start_up_error
+from tests.e2e.recovery.test_crashes import polled_twice
 from tests.support.counting import counting
 from tests.support.in_process import InProcessFleet, run_in_process
 from tests.support.jobs import COLOURS, RED, SAYS_RED, Jobs
@@ -34,7 +35,7 @@ async def test_the_documented_acl_is_enough_for_calls_moves_jobs_and_commands(tm
         fleet.worker(*COLOURS)
         fleet.runner()
         async with counting(gateway) as counter:
-            await eventually(lambda: "cmdstat_pubsub|numsub" in redis.client.info("commandstats"))
+            await polled_twice(fleet)
             fleet.holder(workers).popen.kill()
             await counter.goes_on()
         with Jobs(gateway) as jobs:
