@@ -34,7 +34,7 @@ async def serving(binary: Path, gguf: Path, slots: int) -> AsyncIterator[str]:
     arguments = [str(word) for pair in flags.items() for word in pair]
     with tempfile.TemporaryFile() as log:
         try:
-            server = subprocess.Popen(
+            server = subprocess.Popen(  # noqa: ASYNC220
                 [binary, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         except OSError as error:

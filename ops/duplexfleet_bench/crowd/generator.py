@@ -57,7 +57,7 @@ async def run_in_child(url: str, crowd: Crowd) -> dict[str, Any]:
     """Return the child's counts. If this is cancelled, the child is killed."""
     flags = (f"--{name}={value}" for name, value in asdict(crowd).items())
     command = sys.executable, "-m", __spec__.name, url, *flags
-    child = subprocess.Popen(command, stdout=subprocess.PIPE)
+    child = subprocess.Popen(command, stdout=subprocess.PIPE)  # noqa: ASYNC220
     try:
         output, _ = await asyncio.to_thread(child.communicate)
     finally:

@@ -105,7 +105,7 @@ async def test_top_redraws_a_terminal_and_restores_it(live):
         return text.encode() in screen
 
     environment = clean_environment(TERM="xterm", COLUMNS="80", LINES="40")
-    top = subprocess.Popen(command, stdout=theirs, env=environment)
+    top = subprocess.Popen(command, stdout=theirs, env=environment)  # noqa: ASYNC220
     try:
         until(lambda: shows(live.echo.id))
         async with live.call("root", "newcomer"):
